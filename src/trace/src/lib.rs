@@ -1,0 +1,1 @@
+//! The gpuwatch trace format.
