@@ -1,0 +1,55 @@
+//! Call sites. Each frame and each site is written once, before the first line that uses it.
+
+use crate::{FrameId, Micros, SiteId, is_default};
+
+data! {
+    /// One frame: Python's has `file`, a native one has `library`.
+    pub struct Frame {
+        /// When it was first seen.
+        pub t: Micros,
+        /// Counts up from 0 in each process.
+        pub id: FrameId,
+        /// Python's qualified or plain function name, or the exported symbol (still mangled).
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub function: Option<String>,
+        /// The Python source file, as the interpreter names it.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub file: Option<String>,
+        /// The line in that file.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub line: Option<u32>,
+        /// The path of the shared object or executable.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub library: Option<String>,
+        /// The call's address in that object, as `addr2line` takes it.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub offset: Option<u64>,
+    }
+
+    /// A stack on a thread. Sites that differ only in `native` or `grad` are the same line of Python.
+    pub struct Site {
+        /// When it was first seen.
+        pub t: Micros,
+        /// Counts up from 0 in each process.
+        pub id: SiteId,
+        /// Python frames, innermost first. Empty on a thread that runs no Python.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub python: Vec<FrameId>,
+        /// Native frames, innermost first, from the driver's caller on. Empty if not unwound:
+        /// never for tensors, and not for driver calls past the rate budget.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub native: Vec<FrameId>,
+        /// The kernel's name of the thread, such as `pt_autograd_0`.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub thread: Option<String>,
+        /// Whether it is the process's first thread.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub main: bool,
+        /// Whether PyTorch's gradient mode was on; null without PyTorch.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub grad: Option<bool>,
+        /// Whether outer frames were left out because the stack is very deep.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub truncated: bool,
+    }
+}
