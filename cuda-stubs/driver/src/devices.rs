@@ -1,0 +1,157 @@
+//! Which GPUs this process sees, and what they say about themselves.
+
+use crate::driver::Driver;
+use crate::errors::*;
+use sim_core::config::{Config, Gpu, device_name, pci_bus};
+use sim_core::ffi::{Out, Status};
+use std::ffi::c_char;
+
+/// Applies `CUDA_VISIBLE_DEVICES`: ordinals or unique prefixes of UUIDs, up to the first entry
+/// that is neither. A process sees at most one MIG slice of a card.
+pub fn visible(config: &Config) -> Status<Vec<usize>> {
+    let first_of = |card| config.gpus.iter().position(|gpu| gpu.card == card);
+    let find = |entry: &str| {
+        if let Ok(card) = entry.parse() {
+            return first_of(card);
+        }
+        let mig = entry.starts_with("MIG-");
+        let mut matches = config.gpus.iter().enumerate().filter(|(_, gpu)| {
+            let candidate = mig || gpu.slice.unwrap_or(0) == 0;
+            candidate
+                && config
+                    .uuid_text(gpu.card, gpu.slice.filter(|_| mig))
+                    .starts_with(entry)
+        });
+        matches
+            .next()
+            .filter(|_| entry.len() > 4 && matches.next().is_none())
+            .map(|(i, _)| i)
+    };
+    let named: Vec<usize> = match std::env::var("CUDA_VISIBLE_DEVICES") {
+        Ok(list) => list
+            .split(',')
+            .map_while(|entry| find(entry.trim()))
+            .collect(),
+        Err(_) => (0..config.cards).filter_map(first_of).collect(),
+    };
+    let mut visible: Vec<usize> = Vec::new();
+    for gpu in named {
+        if visible.contains(&gpu) {
+            return Err(INVALID_DEVICE);
+        }
+        if visible
+            .iter()
+            .all(|&seen| config.gpus[seen].card != config.gpus[gpu].card)
+        {
+            visible.push(gpu);
+        }
+    }
+    if visible.is_empty() {
+        Err(NO_DEVICE)
+    } else {
+        Ok(visible)
+    }
+}
+
+impl Driver {
+    pub fn ordinal(&self, device: i32) -> Status<usize> {
+        usize::try_from(device)
+            .ok()
+            .filter(|&i| i < self.visible.len())
+            .ok_or(INVALID_DEVICE)
+    }
+
+    /// The device's index on the machine.
+    pub fn gpu(&self, device: i32) -> Status<usize> {
+        Ok(self.visible[self.ordinal(device)?])
+    }
+
+    /// The ordinal under which this process sees a GPU of the machine.
+    pub fn device_of(&self, gpu: usize) -> Status<i32> {
+        self.visible
+            .iter()
+            .position(|&seen| seen == gpu)
+            .map(|i| i as i32)
+            .ok_or(INVALID_DEVICE)
+    }
+
+    fn hardware(&self, device: i32) -> Status<&Gpu> {
+        Ok(&self.machine.config.gpus[self.gpu(device)?])
+    }
+}
+
+/// The figures are those of a data-centre card of compute capability 8.0.
+fn attribute(which: i32, gpu: &Gpu) -> Status<i32> {
+    Ok(match which {
+        1..=3 => 1024,        // threads in a block; its x and y
+        4 => 64,              // its z
+        5 | 11 => i32::MAX,   // grid x; pitch
+        6 | 7 => 65535,       // grid y and z
+        8 => 48 << 10,        // shared memory of a block
+        9 | 12 | 82 => 65536, // constant memory; registers of a block, of a multiprocessor
+        10 => 32,             // warp
+        13 | 36 => 1_410_000, // clock rates
+        14 => 512,            // texture alignment
+        16 => 108,            // multiprocessors
+        33 => pci_bus(gpu.card) as i32,
+        37 => 5120,      // bus width
+        38 => 40 << 20,  // L2 cache
+        39 => 2048,      // threads of a multiprocessor
+        75 => 8,         // compute capability, major
+        81 => 164 << 10, // shared memory of a multiprocessor
+        97 => 163 << 10, // shared memory of a block, opted in
+        106 => 32,       // blocks of a multiprocessor
+        // Host mapping, concurrent kernels, unified addressing, stream priorities, managed
+        // memory, cooperative launch, registration, virtual memory and its descriptors, pools.
+        19 | 31 | 41 | 78 | 83 | 89 | 95 | 99 | 102 | 103 | 115 => 1,
+        _ if (1..256).contains(&which) => 0,
+        _ => return Err(INVALID_VALUE),
+    })
+}
+
+api! {
+    fn cuDeviceGetCount(out: Out<i32>) |d| {
+        out.set(d.visible.len() as i32)
+    }
+
+    fn cuDeviceGet(out: Out<i32>, ordinal: i32) |d| {
+        out.set(d.ordinal(ordinal)? as i32)
+    }
+
+    fn cuDeviceGetName(out: Out<c_char>, length: i32, device: i32) |d| {
+        out.set_text(device_name(d.hardware(device)?.slice), length.max(0) as usize)
+    }
+
+    fn cuDeviceTotalMem_v2(out: Out<u64>, device: i32) |d| {
+        out.set(d.hardware(device)?.total)
+    }
+
+    fn cuDeviceGetAttribute(out: Out<i32>, which: i32, device: i32) |d| {
+        out.set(attribute(which, d.hardware(device)?)?)
+    }
+
+    fn cuDeviceGetPCIBusId(out: Out<c_char>, length: i32, device: i32) |d| {
+        let bus = pci_bus(d.hardware(device)?.card);
+        out.set_text(&format!("0000:{bus:02X}:00.0"), length.max(0) as usize)
+    }
+
+    /// The old form names the card, even for a MIG slice.
+    fn cuDeviceGetUuid(out: Out<[u8; 16]>, device: i32) |d| {
+        out.set(d.machine.config.uuid(d.hardware(device)?.card, None))
+    }
+
+    fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: i32) |d| {
+        let gpu = d.hardware(device)?;
+        out.set(d.machine.config.uuid(gpu.card, gpu.slice))
+    }
+
+    fn cuDeviceCanAccessPeer(out: Out<i32>, device: i32, peer: i32) |d| {
+        let (one, other) = (d.hardware(device)?, d.hardware(peer)?);
+        out.set((one.card != other.card && one.slice.is_none()).into())
+    }
+
+    /// Not CUDA's: takes memory as a renderer does, where only NVML sees it.
+    fn gpusimGraphicsAlloc(device: i32, bytes: u64) |d| {
+        d.machine.take_for_graphics(d.gpu(device)?, bytes)
+    }
+}

@@ -1,0 +1,36 @@
+//! A simulated `libcuda.so.1`: real accounting and refusals, with no kernels.
+//!
+//! It declares the CUDA ABI for itself, so that a wrong signature in the recorder cannot agree
+//! with itself here. Handles and device pointers are plain integers.
+
+#![allow(non_snake_case)]
+
+/// Exports functions that need an initialised driver, which the body gets as `|driver|`.
+/// Names joined by `|` share a body, and still have addresses of their own.
+macro_rules! api {
+    ($($(#[$meta:meta])* fn $($name:ident)|+ ($($arg:tt)*) |$driver:pat_param| $body:block)*) => {
+        $(api!(@each [$($name)+] ($($arg)*) $driver $body);)*
+    };
+    (@each [$($name:ident)+] $args:tt $driver:tt $body:block) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name $args -> i32 {
+            sim_core::ffi::finish(stringify!($name), crate::driver::enter(|$driver| $body))
+        }
+    )+};
+}
+
+mod addresses;
+mod arrays;
+mod contexts;
+mod devices;
+mod driver;
+mod errors;
+mod host;
+mod ipc;
+mod lookup;
+mod machine;
+mod memory;
+mod pools;
+mod streams;
+mod virtual_memory;
+mod work;

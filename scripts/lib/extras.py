@@ -1,0 +1,101 @@
+"""What some tests need beyond Rust, a C compiler and Python. The list is extras.toml.
+
+extras.py NAME...   install these, and print their paths
+extras.py --all     install every one
+"""
+
+import os
+import shutil
+import subprocess
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import devenv
+
+
+@dataclass(frozen=True)
+class Extra:
+    name: str
+    why: str
+    pip: list[str] = field(default_factory=list)
+    conda: list[str] = field(default_factory=list)
+    apt: list[str] = field(default_factory=list)
+    path: str = ""
+    program: str = ""
+    library: str = ""
+
+    @property
+    def folder(self) -> Path:
+        return devenv.CACHE / "extras" / self.name
+
+    @property
+    def recipe(self) -> str:
+        return " ".join(self.pip + self.conda)
+
+    def find(self) -> Path | None:
+        if self.pip or self.conda:
+            installed = devenv.is_installed(self.folder, self.recipe)
+            return self.folder / self.path if installed else None
+        if self.program:
+            found = shutil.which(self.program)
+            return Path(found) if found else None
+        if self.library:
+            ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
+            known = subprocess.run([ldconfig, "-p"], capture_output=True, text=True, check=False)
+            paths = (Path(line.split(" => ")[-1]) for line in known.stdout.splitlines())
+            return next((path for path in paths if path.name == self.library), None)
+        return Path(self.path) if Path(self.path).exists() else None
+
+    def install(self) -> Path:
+        if self.pip or self.conda:
+            devenv.install_once(self.folder, self.recipe, self._fill_folder)
+        elif self.find() is None:
+            apt_install(self.apt)
+        found = self.find()
+        if found is None or not found.exists():
+            raise devenv.SetupError(f"{self.name} was installed, but is not where its entry says")
+        return found
+
+    def _fill_folder(self) -> None:
+        devenv.say(f"Installing {self.name} in {self.folder}")
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self.pip:
+            python = devenv.venv("tools") / "bin/python"
+            devenv.pip_install(python, "--no-deps", "--target", self.folder, *self.pip)
+        else:
+            channel = ["--override-channels", "--channel", "conda-forge"]
+            devenv.run("micromamba", "create", "-qy", "-p", self.folder, *channel, *self.conda)
+
+
+def apt_install(packages: list[str]) -> None:
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDpkg::Use-Pty=0"]
+    devenv.say(f"Installing Debian packages: {' '.join(packages)}")
+    with devenv.locked(devenv.CACHE / "apt"):
+        devenv.run(*apt, "update")
+        devenv.run(*apt, "install", "--yes", "--no-install-recommends", *packages)
+
+
+def load() -> dict[str, Extra]:
+    entries = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    return {name: Extra(name, **entry) for name, entry in entries.items()}
+
+
+def main(names: list[str]) -> int:
+    known = load()
+    if names == ["--all"]:
+        names = list(known)
+    if not names or not known.keys() >= set(names):
+        devenv.say(f"{__doc__}\nNames: {' '.join(known)}")
+        return 2
+    wanted = [known[name] for name in names]
+    if packages := [package for extra in wanted if not extra.find() for package in extra.apt]:
+        apt_install(packages)
+    for extra in wanted:
+        print(extra.install())
+    return 0
+
+
+if __name__ == "__main__":
+    devenv.run_main(main)

@@ -1,0 +1,47 @@
+"""The fixtures of every scenario, and the list of what a run left out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import devenv
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Node  # noqa: E402
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--quick", action="store_true", help="leave out the PyTorch scenarios")
+
+
+def pytest_sessionstart() -> None:
+    devenv.stage()
+    if not (devenv.SIM / "driver/libcuda.so.1").exists():
+        raise pytest.UsageError("the simulator is not built; run the tests with scripts/test")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.getoption("--quick"):
+        for item in items:
+            if item.get_closest_marker("torch"):
+                item.add_marker(pytest.mark.skip("--quick leaves out the PyTorch scenarios"))
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    if reasons:
+        terminalreporter.section(f"{len(skipped)} TESTS WERE LEFT OUT", "!", yellow=True, bold=True)
+    for reason, count in sorted(reasons.items()):
+        terminalreporter.line(f"{count:4}  {reason}", yellow=True)
+
+
+@pytest.fixture
+def node(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Node]:
+    """A simulated machine. In a test marked `torch`, its commands get PyTorch and the runtime."""
+    with closing(Node(tmp_path, torch=bool(request.node.get_closest_marker("torch")))) as machine:
+        yield machine

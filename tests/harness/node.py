@@ -1,0 +1,216 @@
+"""One simulated machine in a temporary folder, and the commands that run on it."""
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import devenv
+
+from .books import Books
+from .process import PATIENCE, Process
+from .report import Json, Report
+
+LIBRARY = devenv.RELEASE / "libgpuwatch.so"
+REPORT = devenv.RELEASE / "gpuwatch-report"
+GPUWATCH = devenv.RELEASE / "gpuwatch"
+
+# Each is the variable GPUSIM_<NAME> of docs/simulator.md.
+SETTINGS = {
+    "gpus", "memory_mb", "seed", "mig", "cap_mb", "graphics_mb", "driver_version", "log",
+    "context_mb", "context_spread_mb", "context_growth_mb", "private_primary",
+    "nvml", "nvml_pid_shift", "nvml_v3_bytes",
+}  # fmt: skip
+
+# Nothing else is inherited: a developer's SLURM_* or CUDA_* would change what scenarios mean.
+INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "XDG_CACHE_HOME", "RUST_BACKTRACE")
+
+Word = str | int | Path
+Env = Mapping[str, Word | None]
+
+
+@functools.cache
+def torch_python() -> Path:
+    return devenv.venv("torch") / "bin/python"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Node:
+    """Four GPUs of 16 GiB unless configured. Commands run in `dir` and record to `trace_dir`."""
+
+    def __init__(self, folder: Path, *, torch: bool = False) -> None:
+        self.dir = folder
+        self.trace_dir = folder / "trace"
+        self.torch = torch
+        self._settings: dict[str, Any] = {}
+        self._processes: list[Process] = []
+        self._peers: list[Node] = []
+        self._numbers = itertools.count(1)
+        self._state = folder / ".gpusim"
+        self._state.mkdir(parents=True)
+        # This makes the machine's file now, which a job under a file-size limit could not.
+        self.books()
+
+    def configure(self, **settings: Any) -> "Node":
+        """Shapes the machine, as in `configure(gpus=2, memory_mb=[1024, 4096], nvml="absent")`."""
+        assert settings.keys() <= SETTINGS, f"the settings are {sorted(SETTINGS)}"
+        self._settings.update(settings)
+        return self
+
+    def peer(self, **settings: Any) -> "Node":
+        """Another machine like this one, with GPUs of its own and the same trace folder."""
+        number = len(self._peers) + 1
+        peer = Node(self.dir / f"node{number}", torch=self.torch)
+        peer.trace_dir = self.trace_dir
+        self._peers.append(peer)
+        return peer.configure(**{**self._settings, "seed": number, **settings})
+
+    def env(self, env: Env | None = None, *, record: bool = True) -> dict[str, str]:
+        """A command's whole environment. `env` has the last word, and None in it unsets."""
+        full = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        full |= {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
+        full |= {"GPUSIM_DIR": str(self._state), "GPUWATCH_DIR": str(self.trace_dir)}
+        for name, value in self._settings.items():
+            values = value if isinstance(value, list) else [value]
+            words = (str(int(v) if isinstance(v, bool) else v) for v in values)
+            full[f"GPUSIM_{name.upper()}"] = ",".join(words)
+        if record:
+            assert LIBRARY.exists(), f"{LIBRARY} is not built; scripts/test builds it"
+            full["LD_PRELOAD"] = str(LIBRARY)
+        nvml = self._settings.get("nvml") != "absent"
+        full = devenv.simulator_env(full, runtime=self.torch, nvml=nvml)
+        return {k: str(v) for k, v in {**full, **(env or {})}.items() if v is not None}
+
+    def write(self, name: str, text: str) -> Path:
+        """Writes a file, without the indentation and first newline of a triple-quoted string."""
+        path = self.dir / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).removeprefix("\n"), encoding="utf-8")
+        return path
+
+    def script(self, source: str | Path, suffix: str = ".py") -> Path:
+        """A path is returned as it is; source text is written to a new file."""
+        if isinstance(source, Path):
+            return source
+        return self.write(f"program{next(self._numbers)}{suffix}", source)
+
+    def compile(self, source: str | Path, *flags: Word, cuda: bool = True) -> Path:
+        """Builds C, linked to the driver if `cuda`. The flag `-shared` makes a library."""
+        path = self.script(source, ".c")
+        output = self.dir / (f"lib{path.stem}.so" if "-shared" in flags else path.stem)
+        command = ["cc", "-O1", "-g", "-Wall", "-fPIC", "-pthread", "-o", output, path, *flags]
+        command += [f"-I{devenv.ROOT}/tests/clients", "-ldl"]
+        command += [f"-L{devenv.SIM}/driver", "-lcuda"] if cuda else []
+        self.run(*command, record=False, env={"LD_PRELOAD": None})
+        return output
+
+    def start(
+        self, *command: Word, record: bool = True, env: Env | None = None, cwd: Path | None = None
+    ) -> Process:
+        """Starts a command. Whatever is left of it is killed when the test ends."""
+        log = self._state / f"command{next(self._numbers)}"
+        words = [str(word) for word in command]
+        self._processes.append(Process(words, self.env(env, record=record), cwd or self.dir, log))
+        return self._processes[-1]
+
+    def run(
+        self, *command: Word, status: int | None = 0, timeout: float = PATIENCE, **options: Any
+    ) -> Process:
+        """Runs a command to its end, which must have this `status` unless that is None."""
+        return self.start(*command, **options).wait(status, timeout)
+
+    @property
+    def interpreter(self) -> Path:
+        """PyTorch's Python in a test marked `torch`, else the one that runs the tests."""
+        return torch_python() if self.torch else Path(sys.executable)
+
+    def python(self, source: str | Path, *arguments: Word, **options: Any) -> Process:
+        return self.run(self.interpreter, self.script(source), *arguments, **options)
+
+    def start_python(self, source: str | Path, *arguments: Word, **options: Any) -> Process:
+        return self.start(self.interpreter, self.script(source), *arguments, **options)
+
+    def torchrun_command(self, nproc: int, *flags: Word, port: int | None = None) -> list[Word]:
+        """The words before the script. Agents of one job share a `port`."""
+        assert self.torch, "mark the test with @pytest.mark.torch"
+        return [
+            torch_python().with_name("torchrun"), f"--nproc-per-node={nproc}",
+            "--master-addr=127.0.0.1", "--local-addr=127.0.0.1",
+            f"--master-port={port or free_port()}", *flags,
+        ]  # fmt: skip
+
+    def torchrun(
+        self, source: str | Path, *arguments: Word, nproc: int = 4, **options: Any
+    ) -> Process:
+        return self.run(*self.torchrun_command(nproc), self.script(source), *arguments, **options)
+
+    def start_ranks(
+        self, source: str | Path, *arguments: Word, nproc: int = 4, **options: Any
+    ) -> list[Process]:
+        """Starts a script once for each rank with torchrun's variables, but without PyTorch."""
+        script, extra = self.script(source), options.pop("env", {})
+        job = {"WORLD_SIZE": nproc, "LOCAL_WORLD_SIZE": nproc, "GROUP_RANK": 0}
+        job_env = {**job, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **extra}
+        envs = [{"RANK": rank, "LOCAL_RANK": rank, **job_env} for rank in range(nproc)]
+        return [self.start_python(script, *arguments, env=env, **options) for env in envs]
+
+    def ranks(
+        self, source: str | Path, *arguments: Word, status: int | None = 0, **options: Any
+    ) -> list[Process]:
+        return [rank.wait(status) for rank in self.start_ranks(source, *arguments, **options)]
+
+    def books(self) -> Books:
+        program = devenv.SIM / "bin/gpusim-books"
+        env = self.env({"LD_PRELOAD": None}, record=False)
+        return Books(json.loads(subprocess.check_output([program], env=env)))
+
+    def uuid(self, gpu: int) -> str:
+        return self.books().gpus[gpu].uuid
+
+    def trace_files(self) -> list[Path]:
+        return sorted(self.trace_dir.rglob("*.jsonl"))
+
+    def traces(self) -> list[list[Json]]:
+        """The lines of each trace file, but for one still being written."""
+        texts = (path.read_bytes() for path in self.trace_files())
+        return [[json.loads(line) for line in text.split(b"\n")[:-1]] for text in texts]
+
+    def trace(self) -> list[Json]:
+        """The lines of the only trace file."""
+        traces = self.traces()
+        assert len(traces) == 1, f"expected one trace: {self.trace_files()}"
+        return traces[0]
+
+    def run_report(self, *arguments: Word, status: int | None = 0) -> Process:
+        """Runs gpuwatch-report with exactly these arguments."""
+        return self.run(REPORT, *arguments, status=status, record=False, env={"LD_PRELOAD": None})
+
+    def report_text(self, *arguments: Word, status: int | None = 0) -> str:
+        return self.run_report(self.trace_dir, *arguments, status=status).stdout
+
+    def report(self, *arguments: Word, status: int | None = 0) -> Report:
+        return Report(json.loads(self.report_text("--format", "json", *arguments, status=status)))
+
+    def close(self) -> None:
+        for owned in (*self._peers, *self._processes):
+            owned.close()
+        # Orphans and torchrun's workers leave the process group, but keep this node's variable.
+        mark = f"GPUSIM_DIR={self._state}".encode()
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    os.kill(int(pid), signal.SIGKILL)
