@@ -23,7 +23,7 @@ RELEASE = TARGET / "release"
 SIM = TARGET / "sim"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuwatch"
 
-SIM_PACKAGES = ["sim-core", "sim-driver", "sim-nvml", "sim-runtime", "sim-cublas", "sim-cublaslt"]
+SIM_PACKAGES = [f"sim-{path.parent.name}" for path in ROOT.glob("cuda-stubs/*/Cargo.toml")]
 
 # The client goes in a `site-packages` folder, so that reports treat it as they treat a framework.
 STAGED = {
@@ -32,6 +32,7 @@ STAGED = {
     "runtime/libcudart.so.13": RELEASE / "libsim_runtime.so",
     "runtime/libcublas.so.13": RELEASE / "libsim_cublas.so",
     "runtime/libcublasLt.so.13": RELEASE / "libsim_cublaslt.so",
+    "runtime/libnccl.so.2": RELEASE / "libsim_nccl.so",
     "bin/gpusim-books": RELEASE / "gpusim-books",
     "site-packages/minicuda.py": ROOT / "cuda-stubs/python/minicuda.py",
 }

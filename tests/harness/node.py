@@ -28,7 +28,7 @@ GPUWATCH = devenv.RELEASE / "gpuwatch"
 SETTINGS = {
     "gpus", "memory_mb", "seed", "mig", "cap_mb", "graphics_mb", "driver_version", "log",
     "context_mb", "context_spread_mb", "context_growth_mb", "private_primary",
-    "nvml", "nvml_pid_shift", "nvml_v3_bytes",
+    "nvml", "nvml_pid_shift", "nvml_v3_bytes", "hostname",
 }  # fmt: skip
 
 # Nothing else is inherited: a developer's SLURM_* or CUDA_* would change what scenarios mean.
@@ -57,6 +57,7 @@ class Node:
         self.trace_dir = folder / "trace"
         self.torch = torch
         self._settings: dict[str, Any] = {}
+        self._renamer: Path | None = None
         self._processes: list[Process] = []
         self._peers: list[Node] = []
         self._numbers = itertools.count(1)
@@ -69,15 +70,20 @@ class Node:
         """Shapes the machine, as in `configure(gpus=2, memory_mb=[1024, 4096], nvml="absent")`."""
         assert settings.keys() <= SETTINGS, f"the settings are {sorted(SETTINGS)}"
         self._settings.update(settings)
+        if "hostname" in settings and not self._renamer:
+            self._renamer = self.compile(
+                devenv.ROOT / "tests/clients/hostname.c", "-shared", cuda=False
+            )
         return self
 
     def peer(self, **settings: Any) -> "Node":
-        """Another machine like this one, with GPUs of its own and the same trace folder."""
+        """Another machine like this one, with its own GPUs and name, and the same trace folder."""
         number = len(self._peers) + 1
         peer = Node(self.dir / f"node{number}", torch=self.torch)
         peer.trace_dir = self.trace_dir
         self._peers.append(peer)
-        return peer.configure(**{**self._settings, "seed": number, **settings})
+        own = {"seed": number, "hostname": peer.dir.name}
+        return peer.configure(**{**self._settings, **own, **settings})
 
     def env(self, env: Env | None = None, *, record: bool = True) -> dict[str, str]:
         """A command's whole environment. `env` has the last word, and None in it unsets."""
@@ -88,9 +94,11 @@ class Node:
             values = value if isinstance(value, list) else [value]
             words = (str(int(v) if isinstance(v, bool) else v) for v in values)
             full[f"GPUSIM_{name.upper()}"] = ",".join(words)
+        preloads = [LIBRARY if record else None, self._renamer]
+        if any(preloads):
+            full["LD_PRELOAD"] = ":".join(str(path) for path in preloads if path)
         if record:
             assert LIBRARY.exists(), f"{LIBRARY} is not built; scripts/test builds it"
-            full["LD_PRELOAD"] = str(LIBRARY)
         nvml = self._settings.get("nvml") != "absent"
         full = devenv.simulator_env(full, runtime=self.torch, nvml=nvml)
         return {k: str(v) for k, v in {**full, **(env or {})}.items() if v is not None}

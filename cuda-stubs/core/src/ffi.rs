@@ -78,11 +78,16 @@ pub struct In<T>(*const T);
 
 impl<T: Copy> In<T> {
     pub fn get(&self) -> Status<T> {
+        self.get_at(0)
+    }
+
+    /// Element `index` of an array whose length the caller stated.
+    pub fn get_at(&self, index: usize) -> Status<T> {
         if self.0.is_null() {
             return Err(INVALID_VALUE);
         }
         // SAFETY: not null, so it points at the caller's value.
-        Ok(unsafe { self.0.read_unaligned() })
+        Ok(unsafe { self.0.add(index).read_unaligned() })
     }
 }
 
