@@ -1,0 +1,9 @@
+"""Input normalisation."""
+
+import torch
+
+MEAN = torch.full((1024,), 0.45)
+
+
+def normalise(batch: torch.Tensor) -> torch.Tensor:
+    return batch - MEAN.to(batch.device)
