@@ -7,15 +7,13 @@ from harness import MiB
 pytestmark = pytest.mark.torch
 
 ONE_PROCESS = """
-    import time
     import torch
     from torch import nn
 
     assert torch.cuda.device_count() == 2
     torch.cuda.set_device(1)
-    model = nn.Sequential(
-        nn.Embedding(100, 64), nn.TransformerEncoderLayer(64, 4, batch_first=True), nn.Linear(64, 10)
-    ).cuda()
+    layer = nn.TransformerEncoderLayer(64, 4, batch_first=True)
+    model = nn.Sequential(nn.Embedding(100, 64), layer, nn.Linear(64, 10)).cuda()
     optimizer = torch.optim.Adam(model.parameters())
     data = torch.utils.data.TensorDataset(torch.randint(100, (8, 16)), torch.randint(10, (8, 16)))
     for x, y in torch.utils.data.DataLoader(data, batch_size=4, num_workers=1, pin_memory=True):
@@ -36,7 +34,6 @@ ONE_PROCESS = """
         torch.empty(1500 << 20, dtype=torch.uint8, device="cuda")
     except torch.OutOfMemoryError as error:
         print(error)
-    time.sleep(0.1)  # PyTorch can abort if it exits straight after a backward pass.
 """
 
 

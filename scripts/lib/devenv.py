@@ -11,10 +11,12 @@ import fcntl
 import filecmp
 import os
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -35,7 +37,13 @@ STAGED = {
     "runtime/libnccl.so.2": RELEASE / "libsim_nccl.so",
     "bin/gpusim-books": RELEASE / "gpusim-books",
     "site-packages/minicuda.py": ROOT / "cuda-stubs/python/minicuda.py",
+    "startup/sitecustomize.py": ROOT / "cuda-stubs/python/sitecustomize.py",
 }
+
+HOSTNAME_SOURCE = ROOT / "cuda-stubs/hostname.c"
+
+# All that a simulated job inherits: a developer's SLURM_* or CUDA_* would change what it shows.
+INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "XDG_CACHE_HOME", "RUST_BACKTRACE")
 
 
 class SetupError(Exception):
@@ -146,9 +154,34 @@ def simulator_env(base: dict[str, str], *, runtime: bool, nvml: bool = True) -> 
         # PyTorch finds its own copies by RPATH, which only a preload overrides.
         doubles = [SIM / name for name in STAGED if name.startswith("runtime/")]
         extend("LD_PRELOAD", *doubles, first=False)
+        extend("PYTHONPATH", SIM / "startup")
         env.setdefault("GLOO_SOCKET_IFNAME", "lo")
         env.setdefault("OMP_NUM_THREADS", "1")
     return env
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def torchrun_flags(nproc: int, port: int) -> list[str]:
+    """These keep a job on the loopback interface, whatever the host's name resolves to."""
+    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    return [f"--nproc-per-node={nproc}", *addresses]
+
+
+def kill_processes_of(state: Path) -> None:
+    """Ends what still runs on the simulated machine kept in `state`.
+
+    Orphans and torchrun's workers leave their process group, but keep the variable.
+    """
+    mark = f"GPUSIM_DIR={state}".encode()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                os.kill(int(pid), signal.SIGKILL)
 
 
 def run_main(main: Callable[[list[str]], int]) -> None:

@@ -1,12 +1,9 @@
 """One simulated machine in a temporary folder, and the commands that run on it."""
 
-import contextlib
 import functools
 import itertools
 import json
 import os
-import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -15,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import devenv
+from devenv import free_port as free_port
 
 from .books import Books
 from .process import PATIENCE, Process
@@ -31,9 +29,6 @@ SETTINGS = {
     "nvml", "nvml_pid_shift", "nvml_v3_bytes", "hostname",
 }  # fmt: skip
 
-# Nothing else is inherited: a developer's SLURM_* or CUDA_* would change what scenarios mean.
-INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "XDG_CACHE_HOME", "RUST_BACKTRACE")
-
 Word = str | int | Path
 Env = Mapping[str, Word | None]
 
@@ -41,12 +36,6 @@ Env = Mapping[str, Word | None]
 @functools.cache
 def torch_python() -> Path:
     return devenv.venv("torch") / "bin/python"
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 class Node:
@@ -71,9 +60,7 @@ class Node:
         assert settings.keys() <= SETTINGS, f"the settings are {sorted(SETTINGS)}"
         self._settings.update(settings)
         if "hostname" in settings and not self._renamer:
-            self._renamer = self.compile(
-                devenv.ROOT / "tests/clients/hostname.c", "-shared", cuda=False
-            )
+            self._renamer = self.compile(devenv.HOSTNAME_SOURCE, "-shared", cuda=False)
         return self
 
     def peer(self, **settings: Any) -> "Node":
@@ -87,7 +74,7 @@ class Node:
 
     def env(self, env: Env | None = None, *, record: bool = True) -> dict[str, str]:
         """A command's whole environment. `env` has the last word, and None in it unsets."""
-        full = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        full = {name: os.environ[name] for name in devenv.INHERITED if name in os.environ}
         full |= {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
         full |= {"GPUSIM_DIR": str(self._state), "GPUWATCH_DIR": str(self.trace_dir)}
         for name, value in self._settings.items():
@@ -155,11 +142,8 @@ class Node:
     def torchrun_command(self, nproc: int, *flags: Word, port: int | None = None) -> list[Word]:
         """The words before the script. Agents of one job share a `port`."""
         assert self.torch, "mark the test with @pytest.mark.torch"
-        return [
-            torch_python().with_name("torchrun"), f"--nproc-per-node={nproc}",
-            "--master-addr=127.0.0.1", "--local-addr=127.0.0.1",
-            f"--master-port={port or free_port()}", *flags,
-        ]  # fmt: skip
+        usual = devenv.torchrun_flags(nproc, port or free_port())
+        return [torch_python().with_name("torchrun"), *usual, *flags]
 
     def torchrun(
         self, source: str | Path, *arguments: Word, nproc: int = 4, **options: Any
@@ -214,11 +198,8 @@ class Node:
         return Report(json.loads(self.report_text("--format", "json", *arguments, status=status)))
 
     def close(self) -> None:
-        for owned in (*self._peers, *self._processes):
-            owned.close()
-        # Orphans and torchrun's workers leave the process group, but keep this node's variable.
-        mark = f"GPUSIM_DIR={self._state}".encode()
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            with contextlib.suppress(OSError):
-                if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-                    os.kill(int(pid), signal.SIGKILL)
+        for peer in self._peers:
+            peer.close()
+        for process in self._processes:
+            process.close()
+        devenv.kill_processes_of(self._state)

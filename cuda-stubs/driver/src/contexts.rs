@@ -158,8 +158,10 @@ impl Driver {
         let handle = self
             .contexts
             .insert(Context::new(Form::Created, self.ordinal(device)?));
-        self.open(handle)
-            .inspect_err(|_| drop(self.contexts.remove(handle)))?;
+        if let Err(error) = self.open(handle) {
+            self.contexts.remove(handle);
+            return Err(error);
+        }
         push(handle)?;
         out.set(handle)
     }
