@@ -1,0 +1,89 @@
+//! Caps the figures of a damaged trace far above real ones, so that sums cannot overflow.
+
+use gpuwatch_trace::{Nvml, Record};
+
+/// 64 TiB, or as many events.
+const LARGEST: u64 = 1 << 46;
+/// Two thousand years, in microseconds.
+pub(super) const LATEST: u64 = 1 << 56;
+
+fn cap<'a>(figures: impl IntoIterator<Item = &'a mut u64>) {
+    for figure in figures {
+        *figure = (*figure).min(LARGEST);
+    }
+}
+
+fn cap_known<'a>(figures: impl IntoIterator<Item = &'a mut Option<u64>>) {
+    cap(figures.into_iter().flatten());
+}
+
+fn cap_nvml(nvml: &mut Nvml) {
+    cap_known([
+        &mut nvml.total_bytes,
+        &mut nvml.free_bytes,
+        &mut nvml.held_bytes,
+    ]);
+    cap_known(
+        nvml.processes
+            .iter_mut()
+            .flatten()
+            .map(|process| &mut process.bytes),
+    );
+}
+
+/// A refused request keeps its size: absurd ones are real.
+pub(super) fn apply(record: &mut Record) {
+    match record {
+        Record::Alloc(b) | Record::Free(b) => {
+            cap([
+                &mut b.bytes,
+                &mut b.live,
+                &mut b.site_live,
+                &mut b.allocations,
+                &mut b.frees,
+            ]);
+        }
+        Record::Sample(sample) => {
+            cap([&mut sample.pinned, &mut sample.pinned_peak]);
+            for g in &mut sample.gpus {
+                cap([
+                    &mut g.live,
+                    &mut g.peak,
+                    &mut g.high,
+                    &mut g.allocations,
+                    &mut g.frees,
+                ]);
+                cap([
+                    &mut g.launches,
+                    &mut g.managed,
+                    &mut g.pool,
+                    &mut g.imported,
+                    &mut g.imports,
+                ]);
+                if let Some(t) = &mut g.tensors {
+                    cap([&mut t.allocated, &mut t.reserved, &mut t.peak, &mut t.high]);
+                    cap([&mut t.allocations]);
+                }
+            }
+            for r in &mut sample.sites {
+                cap([
+                    &mut r.live,
+                    &mut r.blocks,
+                    &mut r.allocations,
+                    &mut r.peak,
+                    &mut r.low,
+                ]);
+            }
+        }
+        Record::Peak(peak) => cap(peak.sites.iter_mut().map(|site| &mut site.bytes)),
+        Record::Gpu(gpu) => cap_known([&mut gpu.total_bytes]),
+        Record::Nvml(nvml) => cap_nvml(nvml),
+        Record::Context(context) => context.nvml.iter_mut().for_each(cap_nvml),
+        Record::Refusal(r) => {
+            cap_known([&mut r.free_bytes, &mut r.total_bytes, &mut r.pool_reserved]);
+            cap_known([&mut r.allocated, &mut r.reserved]);
+            r.nvml.iter_mut().for_each(cap_nvml);
+        }
+        _ => {}
+    }
+}

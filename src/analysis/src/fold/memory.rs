@@ -1,0 +1,202 @@
+//! The records that move memory.
+
+use gpuwatch_trace::{Block, GpuTotals, Kind, Peak, Refusal, Sample};
+
+use super::{Progress, Refused, Trace};
+use crate::words::SECOND;
+use crate::{MarkKind, Point};
+
+const MOST_REFUSALS: usize = 4;
+
+fn allocations(totals: &GpuTotals) -> u64 {
+    let tensors = totals
+        .tensors
+        .as_ref()
+        .map_or(0, |tensors| tensors.allocations);
+    totals.allocations + totals.imports + tensors
+}
+
+impl Trace {
+    fn advance(&mut self, allocations: u64, launches: u64) {
+        if allocations + launches > 0 {
+            self.progress.allocations = self.progress.allocations.saturating_add(allocations);
+            self.progress.launches = self.progress.launches.saturating_add(launches);
+            self.last_work_t = self.progress.t;
+            self.idle = None;
+        }
+    }
+
+    pub(super) fn block(&mut self, block: &Block, allocated: bool) {
+        let limit = self.shared.timeline_points;
+        let at_us = self.progress.t;
+        if block.kind == Kind::Pinned {
+            self.pinned_peak = self.pinned_peak.max(block.live);
+        }
+        let usage = self.usage(block.gpu);
+        let before = allocations(&usage.totals);
+        let totals = &mut usage.totals;
+        if block.kind.is_device() {
+            totals.live = block.live;
+            totals.peak = totals.peak.max(block.live);
+            totals.allocations = totals.allocations.max(block.allocations);
+            totals.frees = totals.frees.max(block.frees);
+            let tensors = totals
+                .tensors
+                .as_ref()
+                .map_or(0, |t| t.allocated.min(block.live));
+            usage.timeline.push(
+                Point {
+                    at_us,
+                    live: block.live,
+                    high: 0,
+                    tensors,
+                },
+                limit,
+            );
+        } else if block.kind == Kind::Imported {
+            totals.imported = block.live;
+            totals.imports += u64::from(allocated);
+        }
+        let gained = allocations(&usage.totals) - before;
+        self.advance(gained, 0);
+        let when = self.progress;
+        let usage = self.usage(block.gpu);
+        let row = usage.rows.entry((block.kind, block.site)).or_default();
+        let low = block
+            .site_live
+            .saturating_sub(if allocated { block.bytes } else { 0 });
+        let count = row.allocations + u64::from(allocated);
+        row.blocks = if allocated {
+            row.blocks + 1
+        } else {
+            row.blocks.saturating_sub(1)
+        };
+        row.update(when, block.site_live, low, block.site_live, count);
+        if allocated {
+            usage.last_work = when;
+            let python = |site| {
+                self.stack(site)
+                    .is_some_and(|stack| !stack.python.is_empty())
+            };
+            if python(block.site) || !python(self.last_site) {
+                self.last_site = block.site.or(self.last_site);
+            }
+        }
+    }
+
+    pub(super) fn sample(&mut self, sample: Sample) {
+        let (limit, at_us) = (self.shared.timeline_points, self.progress.t);
+        let (mut new_allocations, mut new_launches) = (0u64, 0u64);
+        for totals in &sample.gpus {
+            let old = &self.usage(totals.gpu).totals;
+            new_allocations += allocations(totals).saturating_sub(allocations(old));
+            new_launches += totals.launches.saturating_sub(old.launches);
+        }
+        self.advance(new_allocations, new_launches);
+        let when = self.progress;
+        for totals in sample.gpus {
+            let usage = self.usage(totals.gpu);
+            let old = &usage.totals;
+            if allocations(&totals) > allocations(old) || totals.launches > old.launches {
+                usage.spells += 1;
+                usage.last_work = when;
+            }
+            let tensors = totals
+                .tensors
+                .as_ref()
+                .map_or(0, |t| t.high.max(t.allocated));
+            // A high that the lines since the last sample have shown is not shown again, later.
+            let lines_complete = (totals.allocations, totals.frees) == (old.allocations, old.frees);
+            let high = if lines_complete { 0 } else { totals.high };
+            usage.timeline.push(
+                Point {
+                    at_us,
+                    live: totals.live,
+                    high,
+                    tensors,
+                },
+                limit,
+            );
+            usage.totals = GpuTotals {
+                peak: totals.peak.max(old.peak),
+                ..totals
+            };
+        }
+        for totals in sample.sites {
+            let rows = &mut self.usage(totals.gpu).rows;
+            let row = rows.entry((totals.kind, totals.site)).or_default();
+            row.update(
+                when,
+                totals.live,
+                totals.low,
+                totals.peak,
+                totals.allocations,
+            );
+            row.blocks = totals.blocks;
+            row.backward_frees = totals.backward_frees;
+        }
+        self.pinned_peak = self.pinned_peak.max(sample.pinned_peak).max(sample.pinned);
+        self.last_site = sample.last_site.or(self.last_site);
+    }
+
+    pub(super) fn peak(&mut self, peak: Peak) {
+        let usage = self.usage(peak.gpu);
+        let slot = if peak.tensors {
+            &mut usage.tensor_peak
+        } else {
+            &mut usage.driver_peak
+        };
+        *slot = Some(peak);
+    }
+
+    pub(super) fn refusal(&mut self, mut record: Box<Refusal>) {
+        record.t = record.t.min(self.progress.t);
+        let (pid, when) = (
+            self.header.pid,
+            Progress {
+                t: record.t,
+                ..self.progress
+            },
+        );
+        self.nvml_answered |= record.nvml.is_some();
+        self.event(
+            MarkKind::Refusal,
+            record.gpu,
+            Some(record.bytes),
+            record.site,
+        );
+        let usage = self.usage(record.gpu);
+        if let Some(nvml) = &record.nvml {
+            usage.read_nvml(nvml, pid);
+        }
+        usage.refusal_count = usage
+            .refusal_count
+            .saturating_add(record.skipped)
+            .saturating_add(1);
+        let recent = |earlier: &&Refused| record.t.abs_diff(earlier.record.t) < 5 * SECOND;
+        let recent: Vec<&Refused> = usage.refusals.iter().rev().filter(recent).collect();
+        let driver_refused = record.kind == Kind::Tensor
+            && (record.skipped > 0 || recent.first().is_some_and(|r| r.record.kind.is_device()));
+        if record.nvml.is_none() {
+            // NVML is asked at a limited rate. Its last answer still shows the other processes.
+            let earlier = recent
+                .iter()
+                .find_map(|earlier| earlier.record.nvml.clone());
+            record.nvml = earlier.map(|nvml| gpuwatch_trace::Nvml {
+                held_bytes: None,
+                ..nvml
+            });
+        }
+        if usage.refusals.len() == MOST_REFUSALS {
+            usage.refusals.remove(0);
+        }
+        let rows = usage.rows.iter().filter(|(_, row)| row.live > 0);
+        usage.refusals.push(Refused {
+            rows: rows.map(|(&key, row)| (key, row.live)).collect(),
+            totals: usage.totals.clone(),
+            record,
+            when,
+            driver_refused,
+        });
+    }
+}

@@ -1,0 +1,304 @@
+//! Folds one process's records into its state. Memory follows live state, not the trace's length.
+
+mod bounds;
+mod history;
+mod host;
+mod memory;
+mod shared;
+mod usage;
+
+pub(crate) use history::{Progress, Rise, Row, Timeline};
+pub(crate) use host::HostSide;
+pub(crate) use shared::Device;
+pub use shared::Shared;
+pub(crate) use usage::{LARGEST_CONTEXT, Refused, RowKey, Usage};
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gpuwatch_trace::{
+    Context, ContextAction, Environment, Exit, Failure, Gap, Idle, Init, Ordinal, Process, Record,
+    SiteId,
+};
+
+use crate::{Frame, MarkKind, Stack};
+
+pub(crate) const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+const MOST_EVENTS: usize = 64;
+const MOST_FAILURES: usize = 32;
+
+/// One process, as far as its trace has been read.
+#[derive(Clone)]
+pub struct Trace {
+    shared: Arc<Shared>,
+    frames: HashMap<u32, Arc<Frame>>,
+    stacks: HashMap<SiteId, Arc<Stack>>,
+    records: u64,
+    /// The first line, with the latest command line and every variable's latest value.
+    pub(crate) header: Process,
+    pub(crate) spawn_index: Option<u32>,
+    pub(crate) init: Option<Init>,
+    /// When `CUDA_VISIBLE_DEVICES` came to differ from what the driver read, if it still does.
+    pub(crate) visible_changed_at: Option<u64>,
+    pub(crate) devices: BTreeMap<Ordinal, Arc<Device>>,
+    /// Boxed, as a map's node has room for eleven and most processes use one GPU.
+    pub(crate) gpus: BTreeMap<Ordinal, Box<Usage>>,
+    /// Pinned memory, and device memory whose GPU the driver would not name.
+    pub(crate) off_gpu: Usage,
+    pub(crate) pinned_peak: u64,
+    pub(crate) progress: Progress,
+    /// When the process was last seen to allocate or launch.
+    pub(crate) last_work_t: u64,
+    pub(crate) last_site: Option<SiteId>,
+    pub(crate) idle: Option<Idle>,
+    pub(crate) host: HostSide,
+    pub(crate) failures: Vec<Failure>,
+    pub(crate) gaps: BTreeMap<Gap, String>,
+    pub(crate) nvml_answered: bool,
+    pub(crate) reparented_at: Option<u64>,
+    pub(crate) exit: Option<Exit>,
+    /// The first and the latest events.
+    pub(crate) events: Vec<Event>,
+}
+
+/// Something to mark on a timeline.
+#[derive(Clone, Debug)]
+pub(crate) struct Event {
+    pub t: u64,
+    pub kind: MarkKind,
+    pub gpu: Option<Ordinal>,
+    pub bytes: Option<u64>,
+    pub site: Option<SiteId>,
+}
+
+impl Trace {
+    /// Starts from a trace's first line.
+    pub fn new(mut header: Process, shared: &Arc<Shared>) -> Self {
+        header.unix_us = header.unix_us.min(bounds::LATEST);
+        header.boot_us = header.boot_us.min(bounds::LATEST);
+        Self {
+            shared: Arc::clone(shared),
+            frames: HashMap::default(),
+            stacks: HashMap::default(),
+            records: 1,
+            header,
+            spawn_index: None,
+            init: None,
+            visible_changed_at: None,
+            devices: BTreeMap::new(),
+            gpus: BTreeMap::new(),
+            off_gpu: Usage::default(),
+            pinned_peak: 0,
+            progress: Progress::default(),
+            last_work_t: 0,
+            last_site: None,
+            idle: None,
+            host: HostSide::default(),
+            failures: Vec::new(),
+            gaps: BTreeMap::new(),
+            nvml_answered: false,
+            reparented_at: None,
+            exit: None,
+            events: Vec::new(),
+        }
+    }
+
+    /// Who the process is.
+    pub fn header(&self) -> &Process {
+        &self.header
+    }
+
+    /// How many records have been taken in. Of two copies of a trace, the longer has more.
+    pub fn records(&self) -> u64 {
+        self.records
+    }
+
+    /// Whether the process has written its `exit` line.
+    pub fn exited(&self) -> bool {
+        self.exit.is_some()
+    }
+
+    /// Gives back the memory that only further records would need.
+    pub fn finish(&mut self) {
+        self.frames = HashMap::default();
+        for usage in self.gpus.values_mut() {
+            usage.timeline.points.shrink_to_fit();
+        }
+    }
+
+    /// Takes in the next record. A `process` record starts another trace, and is passed over.
+    pub fn push(&mut self, mut record: Record) {
+        bounds::apply(&mut record);
+        self.records += 1;
+        self.progress.t = self.progress.t.max(record.time().min(bounds::LATEST));
+        match record {
+            Record::Process(_) | Record::Heartbeat(_) | Record::Guard(_) => {}
+            Record::Frame(frame) => drop(self.frames.insert(frame.id, self.shared.frame(frame))),
+            Record::Site(site) => {
+                self.stacks
+                    .insert(site.id, self.shared.stack(site, &self.frames));
+            }
+            Record::Alloc(block) => self.block(&block, true),
+            Record::Free(block) => self.block(&block, false),
+            Record::Sample(sample) => self.sample(sample),
+            Record::Peak(peak) => self.peak(peak),
+            Record::Refusal(refusal) => self.refusal(refusal),
+            Record::Environment(environment) => self.environment(environment),
+            Record::Init(init) => self.init(init),
+            Record::Gpu(gpu) => {
+                let (uuid, name, total_bytes, pci) = (gpu.uuid, gpu.name, gpu.total_bytes, gpu.pci);
+                let device = self.shared.device(Device {
+                    uuid,
+                    name,
+                    total_bytes,
+                    pci,
+                });
+                self.devices.insert(gpu.gpu, device);
+            }
+            Record::Context(context) => self.context(context),
+            Record::Select(select) => {
+                self.usage(Some(select.gpu)).selected = Some((select.t, select.tid));
+            }
+            Record::Nvml(nvml) => {
+                self.nvml_answered = true;
+                let pid = self.header.pid;
+                self.usage(Some(nvml.gpu)).read_nvml(&nvml, pid);
+            }
+            Record::Failure(failure) if self.failures.len() < MOST_FAILURES => {
+                self.failures.push(failure);
+            }
+            Record::Failure(_) => {}
+            Record::Host(host) => self.host.read(host),
+            Record::Fork(fork) => {
+                if fork.child.is_none() {
+                    self.event(MarkKind::ForkFailed, None, None, fork.site);
+                }
+                self.host.fork(fork);
+            }
+            Record::Child(child) => self.host.child(child),
+            Record::Reparented(_) => drop(self.reparented_at.get_or_insert(self.progress.t)),
+            Record::Idle(idle) => self.idle = Some(idle),
+            Record::Note(note) => drop(self.gaps.entry(note.what).or_insert(note.detail)),
+            Record::Exit(exit) => {
+                self.exit = Some(Exit {
+                    t: self.progress.t,
+                    ..exit
+                })
+            }
+            Record::Resume(_) => self.exit = None,
+        }
+    }
+
+    pub(crate) fn stack(&self, site: Option<SiteId>) -> Option<&Arc<Stack>> {
+        self.stacks.get(&site?)
+    }
+
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &Arc<Stack>> {
+        self.stacks.values()
+    }
+
+    pub(crate) fn var(&self, name: &str) -> Option<&str> {
+        self.header.env.get(name).map(String::as_str)
+    }
+
+    /// The GPUs on which the process had a context or memory.
+    pub(crate) fn used(&self) -> impl Iterator<Item = (Ordinal, &Usage)> {
+        let all = self
+            .gpus
+            .iter()
+            .map(|(&ordinal, usage)| (ordinal, &**usage));
+        all.filter(|(_, usage)| usage.used())
+    }
+
+    fn usage(&mut self, gpu: Option<Ordinal>) -> &mut Usage {
+        match gpu {
+            Some(ordinal) => self.gpus.entry(ordinal).or_default(),
+            None => &mut self.off_gpu,
+        }
+    }
+
+    fn event(
+        &mut self,
+        kind: MarkKind,
+        gpu: Option<Ordinal>,
+        bytes: Option<u64>,
+        site: Option<SiteId>,
+    ) {
+        if self.events.len() == MOST_EVENTS {
+            self.events.remove(MOST_EVENTS / 2);
+        }
+        self.events.push(Event {
+            t: self.progress.t,
+            kind,
+            gpu,
+            bytes,
+            site,
+        });
+    }
+
+    fn init(&mut self, init: Init) {
+        if self.init.as_ref().is_some_and(|first| first.result == 0) {
+            return;
+        }
+        match &init.visible_devices {
+            Some(list) => self.header.env.insert(VISIBLE_DEVICES.into(), list.clone()),
+            None => self.header.env.remove(VISIBLE_DEVICES),
+        };
+        self.init = Some(init);
+    }
+
+    /// A rank that clears its variables is still that rank, so only the GPU list can be unset.
+    fn environment(&mut self, environment: Environment) {
+        self.header.env.remove(VISIBLE_DEVICES);
+        self.header.env.extend(environment.env);
+        self.spawn_index = environment.spawn_index.or(self.spawn_index);
+        if let Some(command) = environment.command {
+            self.header.command = command;
+        }
+        let read = self.init.as_ref().filter(|init| init.result == 0);
+        let changed =
+            read.is_some_and(|init| init.visible_devices.as_deref() != self.var(VISIBLE_DEVICES));
+        self.visible_changed_at =
+            changed.then(|| self.visible_changed_at.unwrap_or(self.progress.t));
+    }
+
+    fn context(&mut self, mut context: Context) {
+        let (gpu, site, when) = (context.gpu, context.site, self.progress);
+        if let Some(uuid) = context.uuid.take() {
+            let device = || {
+                self.shared.device(Device {
+                    uuid: Some(uuid),
+                    ..Device::default()
+                })
+            };
+            self.devices.entry(gpu).or_insert_with(device);
+        }
+        context.t = context.t.min(when.t);
+        let usage = self.usage(Some(gpu));
+        let kind = match context.action {
+            ContextAction::Open => {
+                usage.contexts_opened += 1;
+                usage.contexts_open += 1;
+                usage.closed_at = None;
+                usage.opening.get_or_insert_with(|| Box::new(context));
+                MarkKind::Context
+            }
+            ContextAction::Close => {
+                usage.contexts_open = usage.contexts_open.saturating_sub(1);
+                usage.closed_at = (usage.contexts_open == 0).then_some(when.t);
+                MarkKind::ContextClosed
+            }
+            ContextAction::Fail => {
+                usage.index = context
+                    .nvml
+                    .as_ref()
+                    .and_then(|nvml| nvml.index)
+                    .or(usage.index);
+                usage.failed_opening = Some(Box::new((context, when)));
+                MarkKind::ContextFailed
+            }
+        };
+        self.event(kind, Some(gpu), None, site);
+    }
+}

@@ -1,0 +1,109 @@
+//! What the traces of one job have in common is kept once.
+
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use foldhash::{HashMap, HashSet};
+use gpuwatch_trace as trace;
+
+use crate::stack::demangle;
+use crate::{Frame, Stack};
+
+/// The frames, stacks and GPUs of all traces. Threads that fold different traces can share it.
+pub struct Shared {
+    frames: Mutex<HashMap<Frame, Arc<Frame>>>,
+    stacks: Mutex<HashMap<StackKey, Arc<Stack>>>,
+    devices: Mutex<HashSet<Arc<Device>>>,
+    pub(super) timeline_points: usize,
+}
+
+/// Frames are unique and live as long as [`Shared`], so their addresses stand for them.
+#[derive(PartialEq, Eq, Hash)]
+struct StackKey {
+    frames: Box<[usize]>,
+    python_frames: usize,
+    thread: Option<String>,
+    flags: (bool, Option<bool>, bool),
+}
+
+/// A GPU as the driver describes it.
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Device {
+    pub uuid: Option<String>,
+    pub name: Option<String>,
+    pub total_bytes: Option<u64>,
+    pub pci: Option<String>,
+}
+
+impl Shared {
+    /// For about this many traces. The more there are, the coarser each one's timelines.
+    pub fn new(traces: usize) -> Arc<Self> {
+        Arc::new(Self {
+            frames: Mutex::default(),
+            stacks: Mutex::default(),
+            devices: Mutex::default(),
+            timeline_points: (262_144 / traces.max(1)).clamp(96, 2048),
+        })
+    }
+
+    pub(super) fn frame(&self, record: trace::Frame) -> Arc<Frame> {
+        let frame = Frame {
+            function: record.function,
+            file: record.file,
+            line: record.line,
+            library: record.library,
+            offset: record.offset,
+        };
+        let mut frames = self.frames.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = frames.entry(frame).or_insert_with_key(|frame| {
+            let function = frame.function.clone().map(demangle);
+            Arc::new(Frame {
+                function,
+                ..frame.clone()
+            })
+        });
+        Arc::clone(known)
+    }
+
+    pub(super) fn stack(&self, site: trace::Site, frames: &HashMap<u32, Arc<Frame>>) -> Arc<Stack> {
+        let resolve = |ids: &[u32]| -> Vec<&Arc<Frame>> {
+            ids.iter().filter_map(|id| frames.get(id)).collect()
+        };
+        let (python, native) = (resolve(&site.python), resolve(&site.native));
+        let key = StackKey {
+            frames: python
+                .iter()
+                .chain(&native)
+                .map(|frame| Arc::as_ptr(frame).addr())
+                .collect(),
+            python_frames: python.len(),
+            thread: site.thread,
+            flags: (site.main, site.grad, site.truncated),
+        };
+        let mut stacks = self.stacks.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = stacks.entry(key).or_insert_with_key(|key| {
+            let mut stack = Stack {
+                python: python.into_iter().cloned().collect(),
+                native: native.into_iter().cloned().collect(),
+                thread: key.thread.clone(),
+                main_thread: site.main,
+                grad: site.grad,
+                truncated: site.truncated,
+                reading: Default::default(),
+            };
+            stack.read();
+            Arc::new(stack)
+        });
+        Arc::clone(known)
+    }
+
+    pub(super) fn device(&self, device: Device) -> Arc<Device> {
+        let mut devices = self.devices.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = devices.get(&device) {
+            return Arc::clone(known);
+        }
+        let device = Arc::new(device);
+        devices.insert(Arc::clone(&device));
+        device
+    }
+}

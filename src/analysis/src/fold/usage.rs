@@ -1,0 +1,118 @@
+//! One process on one GPU, as far as its trace has been read.
+
+use std::collections::BTreeMap;
+
+use gpuwatch_trace::{Context, GpuTotals, Kind, Nvml, Peak, Refusal, SiteId};
+
+use super::{Progress, Row, Timeline};
+use crate::Basis;
+use crate::words::GIB;
+
+pub(crate) type RowKey = (Kind, Option<SiteId>);
+
+/// No context is known to cost more than this.
+pub(crate) const LARGEST_CONTEXT: u64 = 2 * GIB;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Usage {
+    pub totals: GpuTotals,
+    pub rows: BTreeMap<RowKey, Row>,
+    pub timeline: Timeline,
+    pub contexts_opened: u64,
+    pub contexts_open: u64,
+    /// The first context that opened.
+    pub opening: Option<Box<Context>>,
+    /// When the last one closed, if none is open.
+    pub closed_at: Option<u64>,
+    /// The latest context that did not open, and how far the process had come.
+    pub failed_opening: Option<Box<(Context, Progress)>>,
+    pub context_cost: Option<(u64, Basis)>,
+    /// The number that `nvidia-smi` shows.
+    pub index: Option<u32>,
+    /// When, and on which thread, the GPU was last made current from a new site.
+    pub selected: Option<(u64, u32)>,
+    /// How many samples showed new work here.
+    pub spells: u64,
+    /// How far the process had come when it last worked here.
+    pub last_work: Progress,
+    pub driver_peak: Option<Peak>,
+    pub tensor_peak: Option<Peak>,
+    /// The latest few.
+    pub refusals: Vec<Refused>,
+    pub refusal_count: u64,
+}
+
+/// A refusal, and the process's state on that GPU at the time.
+#[derive(Clone, Debug)]
+pub(crate) struct Refused {
+    pub record: Box<Refusal>,
+    pub when: Progress,
+    pub totals: GpuTotals,
+    /// The rows that held memory.
+    pub rows: Vec<(RowKey, u64)>,
+    /// For a tensor: whether the driver had refused PyTorch just before.
+    pub driver_refused: bool,
+}
+
+impl Usage {
+    /// Whether the process had a context or memory here.
+    pub fn used(&self) -> bool {
+        self.contexts_opened > 0 || self.activity() > 0 || self.totals.imports > 0
+    }
+
+    /// Allocations, of tensors if they were seen.
+    pub fn allocations(&self) -> u64 {
+        let tensors = self
+            .totals
+            .tensors
+            .as_ref()
+            .map_or(0, |tensors| tensors.allocations);
+        tensors.max(self.totals.allocations)
+    }
+
+    pub fn activity(&self) -> u64 {
+        self.allocations() + self.totals.launches
+    }
+
+    /// The peak of tensors if they were seen, or else the driver's.
+    pub fn working_peak(&self) -> u64 {
+        self.totals
+            .tensors
+            .as_ref()
+            .map_or(self.totals.peak, |tensors| tensors.peak)
+    }
+
+    pub fn context_bytes(&self) -> Option<u64> {
+        self.context_cost.map(|(bytes, _)| bytes)
+    }
+
+    /// Learns the GPU's number and the context's cost.
+    pub(super) fn read_nvml(&mut self, nvml: &Nvml, pid: u32) {
+        self.index = nvml.index.or(self.index);
+        let (Some(held), Some(processes)) = (nvml.held_bytes, &nvml.processes) else {
+            return;
+        };
+        if self.contexts_open == 0 {
+            return;
+        }
+        let beyond = |bytes: Option<u64>| bytes?.checked_sub(held);
+        if let Some(own) = processes.iter().find(|process| process.pid == pid) {
+            // With a renderer in the process, the difference is not the context alone.
+            if let Some(cost) = beyond(own.bytes).filter(|_| !own.graphics) {
+                self.context_cost = Some((cost, Basis::Estimated));
+            }
+            return;
+        }
+        // The pids are foreign. Any entry of the right size may be ours, so they must agree.
+        let costs = processes.iter().filter(|process| process.compute);
+        let costs = costs.filter_map(|process| beyond(process.bytes));
+        let costs: Vec<u64> = costs
+            .filter(|cost| (1..=LARGEST_CONTEXT).contains(cost))
+            .collect();
+        if let (Some(&least), Some(&most)) = (costs.iter().min(), costs.iter().max())
+            && most - least <= least / 4
+        {
+            self.context_cost = Some((least.midpoint(most), Basis::Inferred));
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The report's processes, and what each did on each GPU.
+
+use std::sync::Arc;
+
+use gpuwatch_trace::Kind;
+
+use crate::{Basis, Site, Stack};
+
+output! {
+    /// A process that left a trace.
+    pub struct Process {
+        /// The name of its node.
+        pub host: Option<String>,
+        /// Its process id, in its own PID namespace.
+        pub pid: u32,
+        /// Its rank in the job. Launchers, loader workers and helpers have none.
+        pub rank: Option<u32>,
+        /// Its rank on its node.
+        pub local_rank: Option<u32>,
+        /// How it ended.
+        pub end: End,
+        /// The UUIDs of the GPUs that it is meant to work on; null if the evidence cannot tell.
+        pub home_gpus: Option<Vec<String>>,
+        /// The GPUs that it used.
+        pub gpus: Vec<ProcessGpu>,
+        /// Its part in the job.
+        pub role: Role,
+        /// Whether `rank` comes from the order of processes, as nothing stated it.
+        pub rank_inferred: bool,
+        /// The attempt that it belongs to; null for a launcher that spans them.
+        pub attempt: Option<u32>,
+        /// Numbers the run's nodes from 0. Two nodes can have one host name.
+        pub node: usize,
+        /// Its parent's process id.
+        pub parent_pid: Option<u32>,
+        /// Its command line.
+        pub command: Vec<String>,
+        /// The `id` on the first line of its trace.
+        pub trace_id: String,
+        /// Its exit status.
+        pub exit_status: Option<i32>,
+        /// The signal that ended it, if a recorded parent saw that.
+        pub signal: Option<i32>,
+        /// Its first line.
+        pub start_us: u64,
+        /// Its last line.
+        pub end_us: u64,
+        /// For how long it had not used a GPU at its last line, if it was idle then.
+        pub idle_us: Option<u64>,
+        /// Where it waits if it is idle, or else where it last allocated.
+        pub last_site: Option<Site>,
+        /// The most page-locked host memory that it held.
+        pub pinned_peak_bytes: u64,
+        /// Its name in sentences, such as "rank 1" or "loader worker 4250 of rank 1".
+        #[serde(skip)]
+        pub label: String,
+        /// Its nearest ancestor with a trace: an index into the report's `processes`.
+        #[serde(skip)]
+        pub parent: Option<usize>,
+        /// The user's name.
+        #[serde(skip)]
+        pub user: Option<String>,
+        /// The directory in which it started.
+        #[serde(skip)]
+        pub cwd: Option<String>,
+    }
+
+    /// One process on one GPU.
+    pub struct ProcessGpu {
+        /// The GPU.
+        pub uuid: Option<String>,
+        /// The GPU's number in this process.
+        pub ordinal: u32,
+        /// How many contexts it opened there.
+        pub contexts_opened: u64,
+        /// Successful requests to the driver for device memory.
+        pub allocations: u64,
+        /// Frees of that memory.
+        pub frees: u64,
+        /// Bytes held from the driver at the last line.
+        pub live_bytes: u64,
+        /// The most bytes held from the driver.
+        pub peak_bytes: u64,
+        /// What the GPU is to the process.
+        pub standing: Standing,
+        /// Kernel and graph launches.
+        pub launches: u64,
+        /// The context's own cost: NVML's figure for the process, less what it had allocated.
+        pub context_bytes: Option<u64>,
+        /// `estimated`, or `inferred` if NVML's pids are foreign and it was matched by size.
+        pub context_basis: Option<Basis>,
+        /// Where its first context there was opened.
+        pub context_site: Option<Site>,
+        /// Bytes imported from other processes at the last line; not part of `live_bytes`.
+        pub imported_bytes: u64,
+        /// PyTorch's figures; null if its allocator never reported.
+        pub tensors: Option<Tensors>,
+        /// An index into the report's `gpus`.
+        #[serde(skip)]
+        pub gpu: usize,
+        /// Memory over time, thinned without losing a peak. It ends at the process's `end_us`.
+        #[serde(skip)]
+        pub timeline: Vec<Point>,
+        /// Who held the memory at the peak, the largest first: that of tensors if they were seen
+        /// (with other libraries' memory beside them), or else the driver's.
+        #[serde(skip)]
+        pub peak_holders: Vec<Holder>,
+        /// Who held it at the last line, likewise.
+        #[serde(skip)]
+        pub live_holders: Vec<Holder>,
+    }
+
+    /// PyTorch's caching allocator on one GPU.
+    pub struct Tensors {
+        /// Bytes in tensors at the last line.
+        pub allocated_bytes: u64,
+        /// Bytes that the allocator held then, used or not.
+        pub reserved_bytes: u64,
+        /// The most bytes in tensors.
+        pub peak_bytes: u64,
+        /// How many tensors were allocated.
+        pub allocations: u64,
+    }
+}
+
+words! {
+    /// How a process ended.
+    pub enum End {
+        /// It called `exit`, `_exit` or `exec`.
+        Exited = "exited",
+        /// It is gone, and did none of those.
+        Killed = "killed",
+        /// It is alive.
+        Running = "running",
+        /// The trace does not say.
+        Unknown = "unknown",
+    }
+
+    /// A process's part in its job.
+    pub enum Role {
+        /// One of the job's ranks.
+        Rank = "rank",
+        /// The working process of a job without ranks.
+        Main = "main",
+        /// It starts the ranks.
+        Launcher = "launcher",
+        /// A data loader's worker.
+        LoaderWorker = "loader-worker",
+        /// Any other process of the job.
+        Helper = "helper",
+    }
+
+    /// What a GPU is to a process that used it.
+    pub enum Standing {
+        /// It works there.
+        Home = "home",
+        /// It has a context there by mistake.
+        Stray = "stray",
+        /// The framework opened a context there during a copy between other GPUs.
+        PeerCopy = "peer-copy",
+        /// It shares memory with another process there.
+        Import = "import",
+        /// The evidence cannot tell.
+        Unknown = "unknown",
+    }
+}
+
+/// A step in a timeline. Its values hold until the next point.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Point {
+    pub at_us: u64,
+    /// Bytes held from the driver.
+    pub live: u64,
+    /// The most held since the previous point; never below `live`.
+    pub high: u64,
+    /// The most bytes in tensors since the previous point; 0 if tensors were not seen.
+    pub tensors: u64,
+}
+
+/// One stack's share of some memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holder {
+    pub kind: Kind,
+    pub bytes: u64,
+    pub stack: Option<Arc<Stack>>,
+}

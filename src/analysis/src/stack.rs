@@ -1,0 +1,409 @@
+//! Stacks, and what their frames say: whose code it is, and what it was doing.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::words::file_name;
+
+output! {
+    /// One frame: Python's has `file`, a native one has `library`.
+    #[derive(Default, Eq, Hash)]
+    pub struct Frame {
+        /// The function. Native names are demangled.
+        pub function: Option<String>,
+        /// The Python source file.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub file: Option<String>,
+        /// The line in that file.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub line: Option<u32>,
+        /// The shared object or executable.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub library: Option<String>,
+        /// The call's address in it, as `addr2line` takes it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub offset: Option<u64>,
+    }
+
+    /// The stack of one call.
+    #[derive(Default, Eq, Hash)]
+    pub struct Stack {
+        /// Python frames, innermost first.
+        pub python: Vec<Arc<Frame>>,
+        /// Native frames, innermost first.
+        pub native: Vec<Arc<Frame>>,
+        /// The kernel's name of the thread.
+        pub thread: Option<String>,
+        /// Whether it is the process's first thread.
+        pub main_thread: bool,
+        /// Whether PyTorch's gradient mode was on.
+        pub grad: Option<bool>,
+        /// Whether outer frames were left out.
+        pub truncated: bool,
+        #[serde(skip)]
+        pub(crate) reading: Reading,
+    }
+
+    /// A place in the user's code.
+    #[derive(Eq, Hash, PartialOrd, Ord)]
+    pub struct Site {
+        /// The source file or, for native code, the library or executable.
+        pub file: String,
+        /// The line; null in native code.
+        pub line: Option<u32>,
+        /// The function.
+        pub function: Option<String>,
+        /// For native code: the call's address, as `addr2line` takes it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub offset: Option<u64>,
+        /// The text of the line, if the file was at hand when the report was made.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub source: Option<String>,
+        /// Whether the file was changed after the run began, so that `source` may be another line.
+        #[serde(skip)]
+        pub source_changed: bool,
+        /// `file` for people: from the job's directory or the package's root, where it lies within.
+        #[serde(skip)]
+        pub short_file: String,
+    }
+}
+
+/// What a stack's frames say, worked out once for each distinct stack.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Reading {
+    /// The Python frame that stands for the stack.
+    pub user: Option<usize>,
+    /// The outermost frame of a call of a `torch.nn.Module`.
+    pub module_call: Option<usize>,
+    pub deserialiser: bool,
+    pub empty_cache: bool,
+    pub collective: bool,
+    pub importing: bool,
+    /// A model or an optimizer is being built, moved or restored.
+    pub building: bool,
+    pub loader_worker: bool,
+    pub backward: bool,
+    /// The framework is copying a tensor, or making ready to copy between GPUs.
+    pub copying: bool,
+    /// The library that asked the driver.
+    pub library: Option<String>,
+}
+
+/// The name that [`Stack::library`] gives PyTorch's own allocator.
+pub(crate) const PYTORCH: &str = "PyTorch";
+
+/// Whose a Python frame is, the likeliest to be the user's first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Owner {
+    User,
+    /// `python -c`, standard input or `exec`.
+    Inline,
+    Package,
+    Framework,
+    Interpreter,
+}
+
+const TORCH_PARTS: &[&str] = &[
+    "nn/",
+    "cuda/",
+    "autograd/",
+    "optim/",
+    "distributed/",
+    "utils/",
+    "multiprocessing/",
+    "amp/",
+    "_",
+    "serialization.py",
+    "storage.py",
+    "functional.py",
+];
+
+const COLLECTIVES: &[&str] = &[
+    "barrier",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "gather",
+    "scatter",
+    "reduce",
+    "send",
+    "recv",
+    "isend",
+    "irecv",
+    "monitored_barrier",
+    "init_process_group",
+    "new_group",
+];
+
+const LIBRARIES: &[(&str, &str)] = &[
+    ("libc10_cuda", PYTORCH),
+    ("libnccl", "NCCL"),
+    ("libcublas", "cuBLAS"),
+    ("libcudnn", "cuDNN"),
+    ("libcufft", "cuFFT"),
+    ("libcusolver", "cuSOLVER"),
+    ("libcusparse", "cuSPARSE"),
+    ("libcurand", "cuRAND"),
+    ("libnvshmem", "NVSHMEM"),
+    ("libnvinfer", "TensorRT"),
+    ("libtensorflow", "TensorFlow"),
+    ("xla_cuda", "XLA"),
+    ("libuc", "UCX"),
+];
+
+/// Libraries that only pass a call on.
+const CONDUITS: &[&str] = &[
+    "libcuda.",
+    "libcudart",
+    "libgpuwatch",
+    "libc.",
+    "libc-",
+    "libpthread",
+    "libstdc++",
+    "libffi",
+    "_ctypes",
+    "_cffi",
+    "libpython",
+    "python",
+    "ld-linux",
+];
+
+fn contains_any(text: &str, parts: &[&str]) -> bool {
+    parts.iter().any(|part| text.contains(part))
+}
+
+fn starts_with_any(text: &str, parts: &[&str]) -> bool {
+    parts.iter().any(|part| text.starts_with(part))
+}
+
+/// A path from its package's root, if it is installed.
+fn within_packages(file: &str) -> Option<&str> {
+    let found = file.rsplit_once("site-packages/");
+    Some(found.or_else(|| file.rsplit_once("dist-packages/"))?.1)
+}
+
+impl Frame {
+    pub(crate) fn path(&self) -> &str {
+        self.file
+            .as_deref()
+            .or(self.library.as_deref())
+            .unwrap_or("")
+    }
+
+    /// A Python function's name without its class.
+    pub(crate) fn name(&self) -> &str {
+        let function = self.function.as_deref().unwrap_or("");
+        function.rsplit('.').next().unwrap_or(function)
+    }
+
+    fn owner(&self) -> Owner {
+        let file = self.path();
+        let in_torch = file.rsplit_once("/torch/");
+        if matches!(file, "<string>" | "<stdin>") {
+            Owner::Inline
+        } else if file.starts_with("<ipython") || file.starts_with("<python-input") {
+            Owner::User
+        } else if file.starts_with('<') || file.is_empty() {
+            Owner::Interpreter
+        } else if let Some(rest) = within_packages(file) {
+            if rest.starts_with("torch/") {
+                Owner::Framework
+            } else {
+                Owner::Package
+            }
+        } else if contains_any(file, &["/lib/python3", "/lib64/python3"]) {
+            Owner::Interpreter
+        } else if file.contains("/torchinductor_")
+            || in_torch.is_some_and(|(_, rest)| starts_with_any(rest, TORCH_PARTS))
+        {
+            Owner::Framework
+        } else {
+            Owner::User
+        }
+    }
+
+    fn deserialises(&self) -> bool {
+        let (file, name) = (self.path(), self.name());
+        let loads = name.contains("load") || name.contains("restore");
+        let known = [
+            "torch/serialization.py",
+            "torch/jit/_serialization.py",
+            "/safetensors/",
+            "/pickle.py",
+            "/joblib/",
+            "/dill/",
+            "/orbax/",
+            "torch/distributed/checkpoint/",
+        ];
+        // Unpickling is native code, so a tensor's rebuilding is all that shows of `pickle.load`.
+        loads && contains_any(file, &known)
+            || file.ends_with("torch/storage.py") && name == "_load_from_bytes"
+            || file.ends_with("torch/_utils.py") && name.starts_with("_rebuild")
+    }
+
+    fn is_collective(&self) -> bool {
+        let packages = ["torch/distributed/", "/horovod/", "/deepspeed/comm/"];
+        contains_any(self.path(), &packages) && starts_with_any(self.name(), COLLECTIVES)
+    }
+
+    /// The frame as a place in the code, without its source text.
+    pub fn site(&self) -> Site {
+        let file = self.path();
+        let short = match self.file {
+            Some(_) => within_packages(file).unwrap_or(file),
+            None => file_name(file),
+        };
+        Site {
+            file: file.to_owned(),
+            line: self.line,
+            function: self.function.clone(),
+            offset: self.offset,
+            source: None,
+            source_changed: false,
+            short_file: short.to_owned(),
+        }
+    }
+}
+
+impl Stack {
+    /// Fills in `reading`.
+    pub(crate) fn read(&mut self) {
+        let python = |test: &dyn Fn(&Frame) -> bool| self.python.iter().any(|frame| test(frame));
+        let symbol = |parts: &[&str]| {
+            let mut names = self
+                .native
+                .iter()
+                .filter_map(|frame| frame.function.as_deref());
+            names.any(|name| contains_any(name, parts))
+        };
+        let library = |part: &str| self.native.iter().any(|frame| frame.path().contains(part));
+        let thread = self.thread.as_deref().unwrap_or("");
+        let in_module = |frame: &Frame| frame.path().ends_with("nn/modules/module.py");
+        // A frame of `spawn_main` is not the user's `-c`.
+        let spawned = python(&|frame| frame.name() == "spawn_main");
+        let rank = |frame: &Frame| match frame.owner() {
+            Owner::Inline if spawned || frame.name().starts_with("__") => Owner::Interpreter,
+            owner => owner,
+        };
+        // `python -m` and `runpy` run the main script without these frames.
+        let importing = python(&|frame| frame.path().contains("importlib._bootstrap"));
+        self.reading = Reading {
+            user: (0..self.python.len()).min_by_key(|&place| rank(&self.python[place])),
+            module_call: (self.python.iter())
+                .rposition(|frame| in_module(frame) && frame.name().ends_with("call_impl")),
+            deserialiser: python(&Frame::deserialises)
+                || library("safetensors")
+                || symbol(&["torch::jit::Unpickler", "torch::jit::load"]),
+            empty_cache: python(&|frame| frame.name() == "empty_cache")
+                || symbol(&["emptyCache", "empty_cache"]),
+            collective: python(&Frame::is_collective)
+                || self.main_thread && (library("libnccl") || symbol(&["c10d::ProcessGroup"])),
+            importing,
+            building: python(&|frame| {
+                let name = frame.name();
+                matches!(
+                    name,
+                    "__init__" | "load_state_dict" | "from_pretrained" | "_init_group"
+                ) || name == "__deepcopy__"
+                    || name == "_apply" && in_module(frame)
+            }),
+            loader_worker: thread == "pt_data_worker"
+                || python(&|frame| {
+                    frame.name().ends_with("worker_loop")
+                        && contains_any(frame.path(), &["/data/", "/grain/"])
+                }),
+            backward: thread.starts_with("pt_autograd")
+                || python(&|frame| {
+                    frame.path().contains("torch/autograd/")
+                        && matches!(frame.name(), "backward" | "grad" | "_engine_run_backward")
+                }),
+            copying: symbol(&[
+                "p2p_access",
+                "PeerAccess",
+                "::copy_",
+                "_to_copy",
+                "fabric_access",
+            ]) || python(&|frame| {
+                frame.name().ends_with("_state_dict") && frame.name().contains("load")
+            }),
+            library: self.asking_library(),
+        };
+    }
+
+    fn asking_frame(&self) -> Option<&Arc<Frame>> {
+        (self.native.iter()).find(|frame| {
+            !frame.path().is_empty() && !starts_with_any(file_name(frame.path()), CONDUITS)
+        })
+    }
+
+    fn asking_library(&self) -> Option<String> {
+        let frame = self.asking_frame()?;
+        let name = file_name(frame.path());
+        // NCCL is often linked into PyTorch's own library.
+        if frame
+            .function
+            .as_deref()
+            .is_some_and(|function| function.starts_with("nccl"))
+        {
+            return Some("NCCL".into());
+        }
+        let known = LIBRARIES
+            .iter()
+            .find(|(prefix, _)| name.starts_with(prefix));
+        Some(known.map_or(name, |(_, known)| known).to_owned())
+    }
+
+    /// The library that asked the driver, such as `NCCL`.
+    pub fn library(&self) -> Option<&str> {
+        self.reading.library.as_deref()
+    }
+
+    /// The frame that stands for the stack: the innermost of the user's own, where there is one.
+    pub fn user_frame(&self) -> Option<&Arc<Frame>> {
+        match self.reading.user {
+            Some(place) => self.python.get(place),
+            None => self.asking_frame().or(self.native.first()),
+        }
+    }
+
+    /// That frame as a place in the code, without its source text.
+    pub fn site(&self) -> Option<Site> {
+        self.user_frame().map(|frame| frame.site())
+    }
+}
+
+/// A native symbol for people, without its parameters.
+pub(crate) fn demangle(symbol: String) -> String {
+    let options = cpp_demangle::DemangleOptions::new()
+        .no_params()
+        .no_return_type();
+    let plain = (symbol.starts_with("_Z") && symbol.len() <= 1024).then(|| {
+        cpp_demangle::Symbol::new(symbol.as_bytes())
+            .ok()?
+            .demangle(&options)
+            .ok()
+    });
+    plain.flatten().unwrap_or(symbol)
+}
+
+impl Site {
+    /// The place without its function, such as `train.py:41` or `libnccl.so.2+0x1a2b`.
+    pub fn place(&self) -> String {
+        match (self.line, self.offset) {
+            (Some(line), _) => format!("{}:{line}", self.short_file),
+            (None, Some(offset)) => format!("{}+{offset:#x}", self.short_file),
+            (None, None) => self.short_file.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Site {
+    /// Such as `train.py:41 in resume`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.function.as_deref() {
+            None | Some("<module>") => write!(f, "{}", self.place()),
+            Some(function) => write!(f, "{} in {function}", self.place()),
+        }
+    }
+}

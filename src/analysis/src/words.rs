@@ -1,0 +1,213 @@
+//! Figures and lists as the report says them.
+
+pub(crate) const MIB: u64 = 1 << 20;
+pub(crate) const GIB: u64 = 1 << 30;
+pub(crate) const SECOND: u64 = 1_000_000;
+
+/// A size, such as "126 MiB" or "3.4 GiB".
+pub fn bytes(count: u64) -> String {
+    if count < 1024 {
+        return format!("{count} B");
+    }
+    let mut value = count as f64 / 1024.0;
+    for unit in ["KiB", "MiB"] {
+        if value < 9.95 && value.fract() != 0.0 {
+            return format!("{value:.1} {unit}");
+        }
+        if value < 1023.5 {
+            return format!("{value:.0} {unit}");
+        }
+        value /= 1024.0;
+    }
+    for unit in ["GiB", "TiB", "PiB"] {
+        if value < 1023.95 {
+            return format!("{value:.1} {unit}");
+        }
+        value /= 1024.0;
+    }
+    format!("{value:.1} EiB")
+}
+
+/// A length of time, such as "4.2 s" or "3 h 5 min".
+pub fn duration(micros: u64) -> String {
+    let seconds = micros / SECOND;
+    let pair = |large: u64, large_unit: &str, small: u64, small_unit: &str| match small {
+        0 => format!("{large} {large_unit}"),
+        _ => format!("{large} {large_unit} {small} {small_unit}"),
+    };
+    match seconds {
+        0 if micros < 100_000 => format!("{} ms", micros.div_ceil(1000)),
+        0..10 => format!("{:.1} s", micros as f64 / 1e6),
+        10..120 => format!("{seconds} s"),
+        120..3600 => format!("{} min", seconds / 60),
+        3600..172_800 => pair(seconds / 3600, "h", seconds % 3600 / 60, "min"),
+        _ => pair(seconds / 86_400, "days", seconds % 86_400 / 3600, "h"),
+    }
+}
+
+/// A count with its noun, such as "1 rank" or "4,096 ranks".
+pub fn count(number: usize, noun: &str) -> String {
+    let ending = match number {
+        1 => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{} {noun}{ending}", grouped(number as u64))
+}
+
+/// A number with its thousands marked.
+pub fn grouped(number: u64) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}
+
+/// Numbers as ranges, such as "0, 2-5". After six ranges the rest are counted.
+pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
+    let mut numbers: Vec<u32> = numbers.into_iter().collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    let spans: Vec<&[u32]> = numbers.chunk_by(|a, b| b - a == 1).collect();
+    let shown = spans.iter().take(6).map(|span| match span {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => span[0].to_string(),
+    });
+    let shown = shown.collect::<Vec<_>>().join(", ");
+    match spans.iter().skip(6).map(|span| span.len()).sum() {
+        0 => shown,
+        rest => format!("{shown} and {} more", grouped(rest as u64)),
+    }
+}
+
+/// Numbered things, such as "rank 1" or "ranks 1-3".
+pub fn numbered(noun: &str, numbers: impl IntoIterator<Item = u32>) -> String {
+    let list = ranges(numbers);
+    let ending = if list.contains([',', '-']) { "s" } else { "" };
+    format!("{noun}{ending} {list}")
+}
+
+/// A list in a sentence, such as "a, b and c". Past `most`, the rest are counted.
+pub fn some_of(items: &[impl AsRef<str>], most: usize) -> String {
+    let mut shown: Vec<&str> = items.iter().take(most).map(AsRef::as_ref).collect();
+    let rest = format!("{} more", grouped((items.len() - shown.len()) as u64));
+    if items.len() > shown.len() {
+        shown.push(&rest);
+    }
+    match shown.split_last() {
+        Some((last, [])) => (*last).to_owned(),
+        Some((last, others)) => format!("{} and {last}", others.join(", ")),
+        None => String::new(),
+    }
+}
+
+/// A command line in `most` characters, with its program and script named without directories.
+pub fn command(arguments: &[String], most: usize) -> String {
+    let short = arguments.iter().enumerate().map(|(place, argument)| {
+        if place == 0 && argument.starts_with('/') || argument.ends_with(".py") {
+            file_name(argument)
+        } else {
+            argument
+        }
+    });
+    let line = short.collect::<Vec<_>>().join(" ");
+    shorten(&line.split_whitespace().collect::<Vec<_>>().join(" "), most)
+}
+
+/// `text` in at most `most` characters.
+pub fn shorten(text: &str, most: usize) -> String {
+    if text.chars().count() <= most {
+        return text.to_owned();
+    }
+    let kept = text.chars().take(most.saturating_sub(1));
+    kept.chain(['…']).collect()
+}
+
+/// The last part of a path.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// A signal's name, such as "SIGKILL".
+pub fn signal(number: i32) -> String {
+    let name = match number {
+        1 => "HUP",
+        2 => "INT",
+        3 => "QUIT",
+        4 => "ILL",
+        6 => "ABRT",
+        7 => "BUS",
+        8 => "FPE",
+        9 => "KILL",
+        11 => "SEGV",
+        13 => "PIPE",
+        15 => "TERM",
+        _ => return format!("signal {number}"),
+    };
+    format!("SIG{name}")
+}
+
+/// A moment of the wall clock, such as "2025-03-01 14:05:09 UTC".
+pub fn date(unix_us: u64) -> String {
+    let leap = |year: u64| year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
+    let seconds = unix_us / SECOND;
+    let (mut year, mut month, mut day) = (1970, 1, seconds / 86_400);
+    while day >= 365 + u64::from(leap(year)) {
+        day -= 365 + u64::from(leap(year));
+        year += 1;
+    }
+    for length in [
+        31,
+        28 + u64::from(leap(year)),
+        31,
+        30,
+        31,
+        30,
+        31,
+        31,
+        30,
+        31,
+        30,
+    ] {
+        if day < length {
+            break;
+        }
+        day -= length;
+        month += 1;
+    }
+    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+    format!(
+        "{year}-{month:02}-{:02} {hour:02}:{minute:02}:{second:02} UTC",
+        day + 1
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_never_round_up_to_1024_of_a_unit() {
+        assert_eq!(bytes(126 * MIB), "126 MiB");
+        assert_eq!(bytes(GIB - 1), "1.0 GiB");
+        assert_eq!(bytes(3 * MIB / 2), "1.5 MiB");
+        assert_eq!(bytes(u64::MAX), "16.0 EiB");
+    }
+
+    #[test]
+    fn long_lists_are_counted() {
+        assert_eq!(numbered("rank", [3, 1, 2, 7]), "ranks 1-3, 7");
+        assert_eq!(numbered("rank", [5, 5]), "rank 5");
+        assert_eq!(
+            ranges((0..4096).step_by(2)),
+            "0, 2, 4, 6, 8, 10 and 2,042 more"
+        );
+        assert_eq!(some_of(&["a", "b", "c"], 2), "a, b and 1 more");
+    }
+
+    #[test]
+    fn dates_know_leap_days() {
+        assert_eq!(date(1_709_251_199 * SECOND), "2024-02-29 23:59:59 UTC");
+        assert_eq!(date(1_735_689_599 * SECOND), "2024-12-31 23:59:59 UTC");
+    }
+}
