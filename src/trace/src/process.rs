@@ -73,6 +73,8 @@ data! {
         /// The start of its command line, with secrets masked.
         #[serde(default)]
         pub command: Vec<String>,
+        /// Whether `LD_PRELOAD` named gpuwatch when it started; null if that cannot be read.
+        pub preloaded: Option<bool>,
     }
 
     /// A Python interpreter.

@@ -9,7 +9,7 @@ data! {
         pub t: Micros,
         /// Counts up from 0 in each process.
         pub id: FrameId,
-        /// Python's qualified or plain function name, or the exported symbol (still mangled).
+        /// The Python function's name, or the native symbol, still mangled.
         #[serde(default, skip_serializing_if = "is_default")]
         pub function: Option<String>,
         /// The Python source file, as the interpreter names it.

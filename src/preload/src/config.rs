@@ -1,0 +1,145 @@
+//! The `GPUWATCH*` variables.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use crate::system::stderr;
+
+const DEFAULT_MAX_BYTES: u64 = 256_000_000;
+/// Below this, the first line and the last would leave room for nothing else.
+const LEAST_MAX_MB: f64 = 0.1;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum GuardMode {
+    Off,
+    Warn,
+    Abort,
+}
+
+pub struct Config {
+    pub directory: PathBuf,
+    pub guard: GuardMode,
+    pub max_bytes: u64,
+}
+
+/// A path kept without the heap, which a process that never uses CUDA should not pay for.
+struct FixedPath([u8; 1024]);
+
+impl FixedPath {
+    fn get(&self) -> Option<PathBuf> {
+        let path = CStr::from_bytes_until_nul(&self.0).ok()?.to_bytes();
+        (!path.is_empty()).then(|| OsStr::from_bytes(path).into())
+    }
+}
+
+/// What held when the process started. By the first CUDA call the program may have changed its
+/// directory or cleared its environment.
+struct Start {
+    cwd: FixedPath,
+    directory: FixedPath,
+    off: bool,
+}
+
+static START: OnceLock<Start> = OnceLock::new();
+
+fn with_variable<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+    // SAFETY: `getenv` returns null or a C string, which the C library never frees.
+    let value = unsafe {
+        libc::getenv(name.as_ptr())
+            .as_ref()
+            .map(|p| CStr::from_ptr(p))
+    }?;
+    (!value.is_empty()).then(|| read(value.to_bytes()))
+}
+
+fn is_one_of(value: &[u8], words: &[&str]) -> bool {
+    let value = value.trim_ascii();
+    (words.iter()).any(|word| value.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+const OFF: &[&str] = &["off", "0", "false", "no"];
+const ON: &[&str] = &["on", "1", "true", "yes"];
+
+pub fn remember_start() {
+    let (mut cwd, mut directory) = (FixedPath([0; 1024]), FixedPath([0; 1024]));
+    // SAFETY: the buffer has the stated size. The raw call never allocates, unlike `getcwd(3)`.
+    unsafe { libc::syscall(libc::SYS_getcwd, cwd.0.as_mut_ptr(), cwd.0.len()) };
+    with_variable(c"GPUWATCH_DIR", |value| {
+        if value.len() < directory.0.len() {
+            directory.0[..value.len()].copy_from_slice(value);
+        }
+    });
+    let off = is_off();
+    let _ = START.set(Start {
+        cwd,
+        directory,
+        off,
+    });
+}
+
+/// Whether everything is to pass through. Takes no lock and allocates nothing.
+pub fn is_off() -> bool {
+    // A set-uid program must not create files where its caller's environment says.
+    // SAFETY: `getauxval` has no preconditions.
+    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    let asked = with_variable(c"GPUWATCH", |value| is_one_of(value, OFF));
+    privileged || asked.unwrap_or_else(|| START.get().is_some_and(|start| start.off))
+}
+
+/// The directory in which the process started.
+pub fn start_directory() -> Option<PathBuf> {
+    let remembered = START.get().and_then(|start| start.cwd.get());
+    (remembered.filter(|path| path.is_absolute())).or_else(|| std::env::current_dir().ok())
+}
+
+/// Reads one setting; a bad value gets one line on stderr and the default.
+fn setting<T>(name: &CStr, expected: &str, parse: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
+    with_variable(name, |value| {
+        let parsed = parse(value);
+        if parsed.is_none() {
+            let (name, value) = (name.to_string_lossy(), String::from_utf8_lossy(value));
+            stderr::say(&format!("ignoring {name}={value:?}: expected {expected}"));
+        }
+        parsed
+    })?
+}
+
+impl Config {
+    pub fn from_environment() -> Self {
+        setting(c"GPUWATCH", "on or off; recording is on", |value| {
+            is_one_of(value, ON).then_some(())
+        });
+        let guard = setting(
+            c"GPUWATCH_GUARD",
+            "warn, abort or off; the guard is off",
+            |value| {
+                let modes = [
+                    (OFF, GuardMode::Off),
+                    (&["warn"], GuardMode::Warn),
+                    (&["abort"], GuardMode::Abort),
+                ];
+                let known = modes.iter().find(|(words, _)| is_one_of(value, words));
+                known.map(|&(_, mode)| mode)
+            },
+        );
+        let max_bytes = setting(
+            c"GPUWATCH_MAX_MB",
+            "a number, 0.1 or more; using 256",
+            |value| {
+                let megabytes: f64 = std::str::from_utf8(value).ok()?.trim().parse().ok()?;
+                (megabytes.is_finite() && megabytes >= LEAST_MAX_MB)
+                    .then_some((megabytes * 1e6) as u64)
+            },
+        );
+        let directory = with_variable(c"GPUWATCH_DIR", |value| OsStr::from_bytes(value).into())
+            .or_else(|| START.get()?.directory.get())
+            .unwrap_or_else(|| PathBuf::from("trace"));
+        Self {
+            directory: start_directory().unwrap_or_default().join(directory),
+            guard: guard.unwrap_or(GuardMode::Off),
+            max_bytes: max_bytes.unwrap_or(DEFAULT_MAX_BYTES),
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! The hooks. Each forwards its call unchanged, and tells the recorder what came of it.
+//!
+//! A driver hook is one line of `table`. Its handler runs before the real call, and returns the
+//! closure that runs after it. Both run with panics contained and `errno` saved.
+
+mod arrays;
+mod contexts;
+mod lookup;
+mod memory;
+mod pools;
+pub mod process;
+mod table;
+mod torch;
+mod virtual_memory;
+
+use std::ffi::{CStr, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::config;
+use crate::driver::{self, Status};
+use crate::link::Symbol;
+use crate::recorder::{self, Call, contain};
+use crate::system::SavedErrno;
+use crate::system::thread::Thread;
+
+/// How many different functions of one name can be wrapped at once: the driver's, and that of
+/// another interposer.
+const WRAPPERS: usize = 2;
+
+pub struct Hook {
+    name: &'static str,
+    /// What the export calls.
+    next: Symbol,
+    /// What each wrapper calls: whatever a lookup by the program found.
+    found: [Symbol; WRAPPERS],
+    wrappers: fn() -> [*mut c_void; WRAPPERS],
+    /// The program was given a function for this call that is not wrapped.
+    missed: AtomicBool,
+}
+
+impl Hook {
+    pub fn name(&self) -> &'static CStr {
+        self.next.name
+    }
+
+    /// What to hand the program in place of `function`.
+    pub fn wrap(&'static self, function: *mut c_void) -> *mut c_void {
+        if config::is_off() {
+            return function;
+        }
+        let slot = self
+            .found
+            .iter()
+            .position(|slot| slot.claim(function.addr()));
+        self.missed.fetch_or(slot.is_none(), Relaxed);
+        slot.map_or(function, |slot| (self.wrappers)()[slot])
+    }
+}
+
+/// The hook of exactly this name.
+pub fn named(name: &CStr) -> Option<&'static Hook> {
+    let [b'c', b'u', b'A'..=b'Z', ..] = name.to_bytes() else {
+        return None;
+    };
+    table::HOOKS
+        .iter()
+        .copied()
+        .find(|hook| hook.name() == name)
+}
+
+/// The calls that the program may have made unseen.
+pub fn missed() -> impl Iterator<Item = &'static str> {
+    table::HOOKS
+        .iter()
+        .filter(|hook| hook.missed.load(Relaxed))
+        .map(|hook| hook.name)
+}
+
+/// A real call that has returned.
+pub struct Outcome {
+    thread: &'static Thread,
+    name: &'static str,
+    status: Status,
+}
+
+/// Runs a handler around the real call.
+///
+/// This frame holds nothing to drop, so that a cancelled thread can unwind through it without
+/// any help from this library's private unwinder.
+#[inline(always)]
+fn intercept<After: FnOnce(Outcome)>(
+    hook: &'static Hook,
+    before: impl FnOnce() -> After,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    let thread = Thread::current();
+    if thread.inside.replace(true) {
+        return real();
+    }
+    let after = ManuallyDrop::new(guarded(before));
+    let status = real();
+    if let Some(after) = ManuallyDrop::into_inner(after) {
+        guarded(|| {
+            after(Outcome {
+                thread,
+                name: hook.name,
+                status,
+            })
+        });
+    }
+    thread.inside.set(false);
+    status
+}
+
+/// Runs the recorder's code on a job's thread.
+#[inline(never)]
+fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let _errno = SavedErrno::new();
+    contain(work)
+}
+
+/// For a call that shows that the process uses CUDA: it starts the recorder.
+#[inline(always)]
+fn on_use(handle: impl FnOnce(&Call)) -> impl FnOnce(Outcome) {
+    |Outcome {
+         thread,
+         name,
+         status,
+     }| {
+        if let Some(recorder) = recorder::start() {
+            handle(&Call {
+                recorder,
+                thread,
+                name,
+                status,
+            });
+        }
+    }
+}
+
+/// The same, for a call of which only the success matters. A failure is noted.
+#[inline(always)]
+fn on_success(handle: impl FnOnce(&Call)) -> impl FnOnce(Outcome) {
+    on_use(|call| {
+        if call.succeeded() {
+            handle(call);
+        }
+    })
+}
+
+/// For a call that gives something back. It never starts the recorder: a forked child that only
+/// runs its parent's destructors does not use CUDA.
+#[inline(always)]
+fn on_release(handle: impl FnOnce(&Call)) -> impl FnOnce(Outcome) {
+    |Outcome {
+         thread,
+         name,
+         status,
+     }| {
+        if let Some(recorder) = recorder::current() {
+            handle(&Call {
+                recorder,
+                thread,
+                name,
+                status,
+            });
+        }
+    }
+}
+
+/// A pointer argument of the program's. It is read only once the driver has shown it to be good,
+/// by succeeding or by getting as far as a refusal.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Pointer<T>(*mut T);
+
+impl<T: Copy> Pointer<T> {
+    /// What the driver wrote there.
+    #[inline(always)]
+    fn result(self, status: Status) -> Option<T> {
+        // SAFETY: the driver has just written a `T` through the pointer.
+        (status == driver::SUCCESS && !self.0.is_null()).then(|| unsafe { self.0.read_unaligned() })
+    }
+
+    /// What the program passed there.
+    fn input(self, status: Status) -> Option<T> {
+        let was_read = matches!(status, driver::SUCCESS | driver::OUT_OF_MEMORY);
+        // SAFETY: the driver has just read a `T` through the pointer.
+        (was_read && !self.0.is_null()).then(|| unsafe { self.0.read_unaligned() })
+    }
+}
+
+/// Makes each line's export, its wrappers for lookups and its entry in `HOOKS`.
+macro_rules! hooks {
+    ($($name:ident($($argument:ident: $type:ty),*) => $handler:expr;)*) => {
+        pub static HOOKS: &[&Hook] = &[$(&$name::HOOK),*];
+
+        $(
+            #[allow(non_snake_case, clippy::too_many_arguments)]
+            mod $name {
+                use super::*;
+
+                const NAME: &CStr = match CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
+                    Ok(name) => name,
+                    Err(_) => unreachable!(),
+                };
+
+                pub static HOOK: Hook = Hook {
+                    name: stringify!($name),
+                    next: Symbol::new(NAME, Scope::Next),
+                    found: [const { Symbol::new(NAME, Scope::Next) }; WRAPPERS],
+                    wrappers: || [wrapper::<0> as *mut c_void, wrapper::<1> as *mut c_void],
+                    missed: AtomicBool::new(false),
+                };
+
+                #[inline(never)]
+                unsafe extern "C-unwind" fn forward($($argument: $type,)* target: &'static Symbol) -> Status {
+                    // SAFETY: the table gives the signature of the function of this name.
+                    let real = unsafe { target.function::<unsafe extern "C-unwind" fn($($type),*) -> Status>() };
+                    // A weak reference binds to the export even where there is no driver.
+                    let Some(real) = real else { return driver::NO_DEVICE };
+                    // SAFETY: these are the program's own arguments.
+                    intercept(&HOOK, || $handler, || unsafe { real($($argument),*) })
+                }
+
+                #[cfg_attr(not(test), unsafe(no_mangle))]
+                unsafe extern "C-unwind" fn $name($($argument: $type),*) -> Status {
+                    // SAFETY: these are the program's own arguments.
+                    unsafe { forward($($argument,)* &HOOK.next) }
+                }
+
+                unsafe extern "C-unwind" fn wrapper<const SLOT: usize>($($argument: $type),*) -> Status {
+                    // SAFETY: these are the program's own arguments.
+                    unsafe { forward($($argument,)* &HOOK.found[SLOT]) }
+                }
+            }
+        )*
+    };
+}
+
+use hooks;

@@ -1,0 +1,103 @@
+//! Hooks on the two functions to which PyTorch's caching allocator reports each tensor and each
+//! out-of-memory error. They run under the allocator's lock, and never call back into it.
+
+use gpuwatch_trace::{Kind, Ordinal};
+
+use super::guarded;
+use crate::driver;
+use crate::link::{Scope, Symbol};
+use crate::recorder::{self, Call, Request};
+use crate::system::thread::Thread;
+
+/// A `c10::Device`: the type in the low byte, and the ordinal in the high one.
+type Device = u16;
+
+fn cuda_ordinal(device: Device) -> Option<Ordinal> {
+    const CUDA: u8 = 1;
+    let [sort, index] = device.to_le_bytes();
+    (sort == CUDA).then(|| Ordinal::try_from(index as i8).ok())?
+}
+
+/// A forked child that drops its parent's tensors does not use CUDA, so this starts no recorder.
+#[inline(always)]
+fn record(device: Device, status: driver::Status, handle: impl FnOnce(&Call, Ordinal)) {
+    let (Some(gpu), Some(recorder)) = (cuda_ordinal(device), recorder::current()) else {
+        return;
+    };
+    let thread = Thread::current();
+    if !thread.inside.replace(true) {
+        guarded(|| {
+            handle(
+                &Call {
+                    recorder,
+                    thread,
+                    name: "c10::cuda::CUDACachingAllocator",
+                    status,
+                },
+                gpu,
+            )
+        });
+        thread.inside.set(false);
+    }
+}
+
+#[cfg_attr(
+    not(test),
+    unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")
+)]
+unsafe extern "C-unwind" fn report_usage(
+    address: u64,
+    change: i64,
+    allocated: u64,
+    reserved: u64,
+    device: Device,
+) {
+    static NEXT: Symbol = Symbol::new(
+        c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
+        Scope::Next,
+    );
+    record(device, driver::SUCCESS, |call, gpu| {
+        call.tensor(gpu, address, change, allocated, reserved)
+    });
+    // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
+    unsafe {
+        if let Some(next) =
+            NEXT.function::<unsafe extern "C-unwind" fn(u64, i64, u64, u64, Device)>()
+        {
+            next(address, change, allocated, reserved, device);
+        }
+    }
+}
+
+#[cfg_attr(
+    not(test),
+    unsafe(export_name = "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE")
+)]
+unsafe extern "C-unwind" fn report_out_of_memory(
+    bytes: u64,
+    allocated: u64,
+    reserved: u64,
+    device: Device,
+) {
+    static NEXT: Symbol = Symbol::new(
+        c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE",
+        Scope::Next,
+    );
+    record(device, driver::OUT_OF_MEMORY, |call, gpu| {
+        call.refused(
+            Request {
+                kind: Kind::Tensor,
+                gpu: Some(gpu),
+                bytes,
+                owner: None,
+            },
+            Some((allocated, reserved)),
+        );
+    });
+    // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
+    unsafe {
+        if let Some(next) = NEXT.function::<unsafe extern "C-unwind" fn(u64, u64, u64, Device)>() {
+            next(bytes, allocated, reserved, device);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Hooks on virtual memory management. Reserved addresses are not memory, and are not hooked.
+
+use gpuwatch_trace::Kind;
+
+use super::{Outcome, Pointer, on_release, on_success, on_use};
+use crate::driver::{self, Placement};
+use crate::ledger::Space;
+use crate::recorder::{self, Call, Request};
+use crate::system::lock;
+
+/// The GPU comes from the properties, whatever context is current.
+pub fn create(
+    out: Pointer<u64>,
+    bytes: u64,
+    properties: Pointer<Placement>,
+) -> impl FnOnce(Outcome) {
+    on_use(move |call| {
+        let gpu = properties.input(call.status).and_then(Placement::gpu);
+        let kind = if gpu.is_some() {
+            Kind::Virtual
+        } else {
+            Kind::Pinned
+        };
+        let key = out
+            .result(call.status)
+            .map(|handle| lock(&call.recorder.mappings).created(handle, false));
+        call.requested(
+            Request {
+                kind,
+                gpu,
+                bytes,
+                owner: None,
+            },
+            Space::Virtual,
+            key,
+        );
+    })
+}
+
+pub fn import(out: Pointer<u64>) -> impl FnOnce(Outcome) {
+    on_success(move |call| {
+        if let Some(handle) = out.result(call.status) {
+            lock(&call.recorder.mappings).created(handle, true);
+        }
+    })
+}
+
+pub fn map(address: u64, bytes: u64, handle: u64) -> impl FnOnce(Outcome) {
+    on_success(move |call| {
+        // An import's size is not known until it is mapped.
+        let first_of_import = lock(&call.recorder.mappings).mapped(address, bytes, handle);
+        if first_of_import.is_some() {
+            let gpu = driver::placement_of(handle)
+                .map_or_else(|| Some(call.current_context()?.gpu), Placement::gpu);
+            call.requested(
+                Request {
+                    kind: Kind::Imported,
+                    gpu,
+                    bytes,
+                    owner: None,
+                },
+                Space::Virtual,
+                first_of_import,
+            );
+        }
+    })
+}
+
+pub fn retain(out: Pointer<u64>, address: u64) -> impl FnOnce(Outcome) {
+    on_success(move |call| {
+        if let Some(handle) = out.result(call.status) {
+            lock(&call.recorder.mappings).retained(handle, address);
+        }
+    })
+}
+
+fn drop_reference(call: &Call, key: u64) {
+    if lock(&call.recorder.mappings).drop_reference(key) {
+        call.freed(
+            Space::Virtual,
+            key,
+            call.recorder.take_block(Space::Virtual, key),
+        );
+    }
+}
+
+/// Handles and addresses leave the table before the call, as they can be reused straight after.
+pub fn release(handle: u64) -> impl FnOnce(Outcome) {
+    let key = recorder::current().and_then(|recorder| lock(&recorder.mappings).take_handle(handle));
+    on_release(move |call| match (call.succeeded(), key) {
+        (true, Some(key)) => drop_reference(call, key),
+        (false, Some(key)) => lock(&call.recorder.mappings).put_handle(handle, key),
+        (_, None) => {}
+    })
+}
+
+pub fn unmap(address: u64, bytes: u64) -> impl FnOnce(Outcome) {
+    let taken =
+        recorder::current().map(|recorder| lock(&recorder.mappings).take_range(address, bytes));
+    on_release(move |call| {
+        let succeeded = call.succeeded();
+        for mapping in taken.into_iter().flatten() {
+            if succeeded {
+                drop_reference(call, mapping.key);
+            } else {
+                lock(&call.recorder.mappings).put_mapping(mapping);
+            }
+        }
+    })
+}

@@ -1,0 +1,162 @@
+//! The trace file. Only the writer thread touches it.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::system::{self, file_identity};
+
+/// Disk space is claimed this far ahead, so that a disk that fills leaves room to say so.
+const AHEAD_BYTES: u64 = 64 << 10;
+/// History stops when less than this is free, or 2% of a smaller file system.
+const FREE_SPACE_FLOOR: u64 = 128 << 20;
+
+pub struct Sink {
+    /// Never closed: in a shared descriptor table, the number may be the program's by now.
+    file: ManuallyDrop<File>,
+    identity: Option<(u64, u64)>,
+    path: PathBuf,
+    size: u64,
+    claimed: u64,
+    disk_is_full: bool,
+}
+
+/// Refuses a path through a link that another user could have planted to steer our files.
+fn check_links(directory: &Path) -> io::Result<()> {
+    // SAFETY: `geteuid` has no preconditions.
+    let me = unsafe { libc::geteuid() };
+    // Without its trailing slash, which would make the kernel follow the last link.
+    for path in directory.components().as_path().ancestors() {
+        let Ok(link) = fs::symlink_metadata(path) else {
+            continue;
+        };
+        let open_to_others = || {
+            path.parent()
+                .and_then(|parent| fs::metadata(parent).ok())
+                .is_some_and(|parent| parent.mode() & 0o022 != 0)
+        };
+        if link.is_symlink() && ![0, me].contains(&link.uid()) && open_to_others() {
+            return Err(io::Error::other(format!(
+                "{} is a symbolic link of another user's",
+                path.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Sink {
+    /// With `shared_table`, the program can reach our descriptor.
+    pub fn create(directory: &Path, name: &str, shared_table: bool) -> io::Result<Self> {
+        check_links(directory)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(directory)?;
+        let path = directory.join(name);
+        // `create_new` follows no link, and never takes over a file.
+        let mut file = OpenOptions::new()
+            .append(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path)?;
+        if shared_table {
+            // Away from the low numbers, which programs expect to get and use with `dup2`.
+            let high = system::limit(libc::RLIMIT_NOFILE).unwrap_or(1024).min(1024) / 8 * 7;
+            // SAFETY: the descriptor is open, and the copy is ours alone.
+            unsafe {
+                let copy = libc::fcntl(file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, high.max(3) as i32);
+                if copy >= 0 {
+                    file = File::from_raw_fd(copy);
+                }
+            }
+        }
+        Ok(Self {
+            identity: file_identity(file.as_raw_fd()),
+            file: ManuallyDrop::new(file),
+            path,
+            size: 0,
+            claimed: 0,
+            disk_is_full: false,
+        })
+    }
+
+    fn check_is_ours(&self) -> io::Result<()> {
+        if file_identity(self.file.as_raw_fd()) != self.identity {
+            return Err(io::Error::other(
+                "the program closed the trace's descriptor",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Appends whole lines, or nothing.
+    pub fn write(&mut self, lines: &[u8]) -> io::Result<()> {
+        if lines.is_empty() {
+            return Ok(());
+        }
+        self.check_is_ours()?;
+        let end = self.size + lines.len() as u64;
+        if system::limit(libc::RLIMIT_FSIZE).is_some_and(|limit| end > limit) {
+            return Err(io::Error::from_raw_os_error(libc::EFBIG));
+        }
+        if end + AHEAD_BYTES > self.claimed && !self.disk_is_full {
+            self.claim(end + 2 * AHEAD_BYTES);
+        }
+        self.file.write_all(lines).inspect_err(|_| {
+            if self.check_is_ours().is_ok() {
+                let _ = self.file.set_len(self.size);
+            }
+        })?;
+        self.size = end;
+        Ok(())
+    }
+
+    /// Not every file system can claim space. The free-space floor is what protects those.
+    fn claim(&mut self, up_to: u64) {
+        let (start, length) = (self.size as i64, (up_to - self.size) as i64);
+        // SAFETY: the descriptor is open and ours.
+        let result = unsafe {
+            libc::fallocate(
+                self.file.as_raw_fd(),
+                libc::FALLOC_FL_KEEP_SIZE,
+                start,
+                length,
+            )
+        };
+        self.disk_is_full = result != 0
+            && matches!(
+                io::Error::last_os_error().raw_os_error(),
+                Some(libc::ENOSPC | libc::EDQUOT)
+            );
+        self.claimed = up_to;
+    }
+
+    /// Gives back the space that was claimed and not used.
+    pub fn trim(&mut self) {
+        if self.check_is_ours().is_ok() {
+            let _ = self.file.set_len(self.size);
+        }
+    }
+
+    /// Removes a file that did not even get its first line.
+    pub fn remove(&self) {
+        let _ = fs::remove_file(&self.path);
+    }
+
+    pub fn disk_is_full(&self) -> bool {
+        self.disk_is_full
+    }
+
+    pub fn is_below_floor(&self) -> bool {
+        system::space(&self.path)
+            .is_some_and(|(total, free)| free < FREE_SPACE_FLOOR.min(total / 50))
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.check_is_ours().is_ok() && self.file.metadata().is_ok_and(|file| file.nlink() == 0)
+    }
+}

@@ -1,0 +1,345 @@
+//! The ledger: every live block, and totals by GPU, kind and call site. Each allocation and free
+//! takes constant time. It does no I/O and knows no clock.
+
+pub mod mappings;
+mod report;
+
+use gpuwatch_trace::{GpuTotals, Kind, Micros, Ordinal, SiteId, SiteTotals, TensorTotals};
+
+use crate::hash::Map;
+
+pub use report::Detail;
+
+/// For each [`Space`]. A full table takes about 100 MB.
+const MOST_BLOCKS: usize = 3_500_000;
+
+/// Keys are unique only within a space.
+#[derive(Clone, Copy)]
+pub enum Space {
+    Device,
+    Host,
+    Array,
+    Virtual,
+    Import,
+    Tensor,
+}
+
+/// The recorder's own number for a context, from 1. Unlike a handle, it is never reused.
+pub type ContextId = std::num::NonZeroU32;
+pub type RowId = u32;
+
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub bytes: u64,
+    pub row: RowId,
+    /// The context that takes this block with it when it ends.
+    pub owner: Option<ContextId>,
+}
+
+/// How a block went.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Release {
+    Freed,
+    FreedByAutograd,
+    /// With its context, or by a call that was not seen.
+    Lost,
+}
+
+struct Row {
+    totals: SiteTotals,
+    account: usize,
+    dirty: bool,
+    /// What the trace last said.
+    written_live: u64,
+    written_peak: u64,
+    /// `live` at the peak numbered `epoch`. A row that has not changed since a peak still has
+    /// that peak's value in `live`, so a new peak never has to visit the rows.
+    at_peak: u64,
+    epoch: u64,
+}
+
+/// The height of the driver's bytes, or of tensors, on one GPU.
+#[derive(Default)]
+struct Level {
+    live: u64,
+    peak: u64,
+    /// Counts the peaks.
+    epoch: u64,
+    /// The time of the last sample before the peak.
+    peak_after: Micros,
+    written_peak: u64,
+}
+
+/// One GPU.
+struct Account {
+    totals: GpuTotals,
+    /// The driver's, then tensors'.
+    levels: [Level; 2],
+    /// [`Account::watched`] at the last sample.
+    sampled: u64,
+    uses_pools: bool,
+}
+
+impl Account {
+    /// What the process holds from the driver, with pools at their high-water mark.
+    fn watched(&self) -> u64 {
+        let totals = &self.totals;
+        (totals.live - totals.pool)
+            .saturating_add(totals.pool_high)
+            .saturating_add(totals.imported)
+    }
+}
+
+fn level_of(kind: Kind) -> Option<usize> {
+    if kind == Kind::Tensor {
+        Some(1)
+    } else {
+        kind.is_device().then_some(0)
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    blocks: [Map<u64, Block>; 6],
+    rows: Vec<Row>,
+    row_ids: Map<(Option<Ordinal>, Kind, Option<SiteId>), RowId>,
+    /// The rows that have changed since a sample had them.
+    dirty: Vec<RowId>,
+    accounts: Vec<Account>,
+    pinned: u64,
+    pinned_peak: u64,
+    pinned_sampled: u64,
+    sampled_at: Micros,
+    /// The latest allocation's row, and whether its thread runs Python.
+    latest: Option<(RowId, bool)>,
+}
+
+impl Ledger {
+    fn account_index(&mut self, gpu: Option<Ordinal>) -> usize {
+        self.accounts
+            .iter()
+            .position(|account| account.totals.gpu == gpu)
+            .unwrap_or_else(|| {
+                let totals = GpuTotals {
+                    gpu,
+                    ..GpuTotals::default()
+                };
+                self.accounts.push(Account {
+                    totals,
+                    levels: Default::default(),
+                    sampled: 0,
+                    uses_pools: false,
+                });
+                self.accounts.len() - 1
+            })
+    }
+
+    /// A GPU's totals. From now on, samples list it.
+    pub fn totals(&mut self, gpu: Ordinal) -> &mut GpuTotals {
+        let index = self.account_index(Some(gpu));
+        &mut self.accounts[index].totals
+    }
+
+    /// `None` if the heap has no room for another row.
+    pub fn row(&mut self, gpu: Option<Ordinal>, kind: Kind, site: Option<SiteId>) -> Option<RowId> {
+        if let Some(&row) = self.row_ids.get(&(gpu, kind, site)) {
+            return Some(row);
+        }
+        self.row_ids.try_reserve(1).ok()?;
+        self.rows.try_reserve(1).ok()?;
+        self.dirty
+            .try_reserve(self.rows.len() + 1 - self.dirty.len())
+            .ok()?;
+        let account = if kind == Kind::Pinned {
+            usize::MAX
+        } else {
+            self.account_index(gpu)
+        };
+        if kind == Kind::Pool {
+            self.accounts[account].uses_pools = true;
+        }
+        let totals = SiteTotals {
+            gpu,
+            kind,
+            site,
+            ..SiteTotals::default()
+        };
+        let id = self.rows.len() as RowId;
+        self.rows.push(Row {
+            totals,
+            account,
+            dirty: false,
+            written_live: 0,
+            written_peak: 0,
+            at_peak: 0,
+            epoch: 0,
+        });
+        self.row_ids.insert((gpu, kind, site), id);
+        Some(id)
+    }
+
+    /// False if there is no room to remember the block. It is then left out altogether.
+    #[inline]
+    pub fn allocate(&mut self, space: Space, key: u64, block: Block, from_python: bool) -> bool {
+        let blocks = &mut self.blocks[space as usize];
+        if blocks.len() >= MOST_BLOCKS || blocks.try_reserve(1).is_err() {
+            return false;
+        }
+        if let Some(stale) = blocks.insert(key, block) {
+            self.release(stale, Release::Lost);
+        }
+        if from_python || !matches!(self.latest, Some((_, true))) {
+            self.latest = Some((block.row, from_python));
+        }
+        self.change(block, None);
+        true
+    }
+
+    /// Takes a block out of the table. It still counts until it is released, or put back.
+    #[inline]
+    pub fn take(&mut self, space: Space, key: u64) -> Option<Block> {
+        self.blocks[space as usize].remove(&key)
+    }
+
+    pub fn has(&self, space: Space, key: u64) -> bool {
+        self.blocks[space as usize].contains_key(&key)
+    }
+
+    pub fn put_back(&mut self, space: Space, key: u64, block: Block) {
+        self.blocks[space as usize].insert(key, block);
+    }
+
+    #[inline]
+    pub fn release(&mut self, block: Block, how: Release) {
+        self.change(block, Some(how));
+    }
+
+    /// Releases the blocks that go with a context, or with the whole driver.
+    pub fn lose(&mut self, is_lost: impl Fn(&Block) -> bool) {
+        let mut spaces = std::mem::take(&mut self.blocks);
+        for blocks in &mut spaces {
+            blocks.retain(|_, block| {
+                let lost = is_lost(block);
+                if lost {
+                    self.release(*block, Release::Lost);
+                }
+                !lost
+            });
+        }
+        self.blocks = spaces;
+    }
+
+    /// Adds a block to every figure that it is part of, or takes it out.
+    #[inline(always)]
+    fn change(&mut self, block: Block, release: Option<Release>) {
+        let added = u64::from(release.is_none());
+        let apply = |figure: &mut u64, by: u64| {
+            *figure = if release.is_none() {
+                figure.wrapping_add(by)
+            } else {
+                figure.wrapping_sub(by)
+            };
+        };
+        let row = &mut self.rows[block.row as usize];
+        let (kind, bytes) = (row.totals.kind, block.bytes);
+        if !std::mem::replace(&mut row.dirty, true) {
+            self.dirty.push(block.row);
+        }
+
+        if kind == Kind::Pinned {
+            apply(&mut self.pinned, bytes);
+            self.pinned_peak = self.pinned_peak.max(self.pinned);
+        } else {
+            let Account { totals, levels, .. } = &mut self.accounts[row.account];
+            if let Some(level) = level_of(kind).map(|level| &mut levels[level]) {
+                if row.epoch != level.epoch {
+                    (row.at_peak, row.epoch) = (row.totals.live, level.epoch);
+                }
+                apply(&mut level.live, bytes);
+                if level.live > level.peak {
+                    (level.peak, level.peak_after) = (level.live, self.sampled_at);
+                    level.epoch += 1;
+                }
+            }
+            match kind {
+                Kind::Tensor => totals.tensors.get_or_insert_default().allocations += added,
+                Kind::Imported => {
+                    apply(&mut totals.imported, bytes);
+                    totals.imports += added;
+                }
+                _ => {
+                    (totals.live, totals.peak) = (levels[0].live, levels[0].peak);
+                    totals.high = totals.high.max(totals.live);
+                    totals.allocations += added;
+                    totals.frees += u64::from(release.is_some_and(|how| how != Release::Lost));
+                    if kind == Kind::Managed {
+                        apply(&mut totals.managed, bytes);
+                    } else if kind == Kind::Pool {
+                        apply(&mut totals.pool, bytes);
+                        totals.pool_high = totals.pool_high.max(totals.pool);
+                    }
+                }
+            }
+        }
+
+        let totals = &mut row.totals;
+        apply(&mut totals.live, bytes);
+        apply(&mut totals.blocks, 1);
+        totals.allocations += added;
+        totals.peak = totals.peak.max(totals.live);
+        totals.low = totals.low.min(totals.live);
+        totals.backward_frees += u64::from(release == Some(Release::FreedByAutograd));
+    }
+
+    /// Notes the totals that PyTorch gives with each report.
+    #[inline]
+    pub fn tensor_totals(&mut self, gpu: Ordinal, allocated: u64, reserved: u64) {
+        let tensors: &mut TensorTotals = self.totals(gpu).tensors.get_or_insert_default();
+        (tensors.allocated, tensors.reserved) = (allocated, reserved);
+        tensors.peak = tensors.peak.max(allocated);
+        tensors.high = tensors.high.max(allocated);
+        tensors.low = tensors.low.min(allocated);
+    }
+
+    /// How far what the process holds from the driver has moved since the last sample.
+    #[inline]
+    pub fn drift(&self) -> u64 {
+        let moved = self
+            .accounts
+            .iter()
+            .map(|account| account.watched().abs_diff(account.sampled));
+        moved.fold(
+            self.pinned.abs_diff(self.pinned_sampled),
+            u64::saturating_add,
+        )
+    }
+
+    /// What NVML should count for this process on a GPU apart from its context, and a number that
+    /// changes whenever that may have. Only the driver knows what pools hold.
+    pub fn held(&self, gpu: Ordinal, pool_reserved: Option<u64>) -> (Option<u64>, u64) {
+        let Some(account) = self
+            .accounts
+            .iter()
+            .find(|account| account.totals.gpu == Some(gpu))
+        else {
+            return (Some(0), 0);
+        };
+        let totals = &account.totals;
+        let pools = pool_reserved.or((!account.uses_pools).then_some(0));
+        let others = totals.live - totals.managed - totals.pool;
+        (
+            pools.map(|pools| others.saturating_add(pools)),
+            totals.allocations + totals.frees,
+        )
+    }
+
+    pub fn uses_pools(&self, gpu: Ordinal) -> bool {
+        self.accounts
+            .iter()
+            .any(|account| account.totals.gpu == Some(gpu) && account.uses_pools)
+    }
+
+    pub fn dirty_rows(&self) -> u64 {
+        self.dirty.len() as u64
+    }
+}

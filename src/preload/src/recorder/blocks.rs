@@ -1,0 +1,213 @@
+//! Allocations and frees: the hot path.
+
+use std::sync::MutexGuard;
+
+use gpuwatch_trace::{Gap, Kind, Ordinal, Record};
+
+use super::books::Books;
+use super::{Call, Recorder, call_sites};
+use crate::driver;
+use crate::ledger::{Block, ContextId, Release, RowId, Space};
+use crate::stack::{self, Rarity, native};
+use crate::system::lock;
+use crate::system::thread::Label;
+
+const LARGE_BLOCK: u64 = 2 << 20;
+
+/// What was asked for.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub kind: Kind,
+    pub gpu: Option<Ordinal>,
+    pub bytes: u64,
+    pub owner: Option<ContextId>,
+}
+
+impl Call {
+    /// Records a request to the driver. `key` names the block, if the request succeeded.
+    #[inline]
+    pub fn requested(&self, request: Request, space: Space, key: Option<u64>) {
+        if self.status == driver::OUT_OF_MEMORY {
+            return self.refused(request, None);
+        }
+        // A request for no bytes can succeed with a null address, and is no block.
+        let (true, Some(key @ 1..)) = (self.succeeded(), key) else {
+            return;
+        };
+        let budgets = &self.recorder.budgets;
+        let has_line = budgets.lines.take();
+        let unwinds = if request.bytes < LARGE_BLOCK {
+            &budgets.small_unwinds
+        } else {
+            &budgets.large_unwinds
+        };
+        // Pool blocks come at the rate of tensors, and are the framework's own.
+        let unwind = has_line || request.kind != Kind::Pool && unwinds.take();
+        let native = if unwind { native::unwind() } else { Vec::new() };
+        let label = if has_line {
+            self.thread.fresh_label()
+        } else {
+            self.thread.label()
+        };
+        if has_line && label.main {
+            self.recorder.notice_environment(None);
+        }
+        let (mut books, block) = self.enter(&label, &native, request, space, key);
+        if let Some(block) = block.filter(|_| has_line) {
+            books.write_block(self.recorder, block, Record::Alloc);
+        }
+        self.recorder.settle(books);
+    }
+
+    /// Enters a block in the ledger under the calling thread's site, and keeps the lock.
+    #[inline(always)]
+    fn enter(
+        &self,
+        label: &Label,
+        native: &[usize],
+        request: Request,
+        space: Space,
+        key: u64,
+    ) -> (MutexGuard<'_, Books>, Option<Block>) {
+        let Request {
+            kind,
+            gpu,
+            bytes,
+            owner,
+        } = request;
+        let (fingerprint, from_python) = stack::fingerprint(label, native);
+        let shortcut = fingerprint ^ ((kind as u64) << 40 | gpu.map_or(1 << 32, u64::from));
+        let mut books = lock(&self.recorder.books);
+        let mut row = books.shortcuts.get(&shortcut).copied();
+        if row.is_none() {
+            // Decoding a stack is slow, and other threads need not wait for it.
+            drop(books);
+            (books, row) =
+                self.recorder
+                    .new_shortcut(label, native, fingerprint, shortcut, request);
+        }
+        let block = row.map(|row| Block { bytes, row, owner });
+        let block = block.filter(|&block| books.ledger.allocate(space, key, block, from_python));
+        if block.is_none() {
+            self.recorder.note(
+                Gap::Capacity,
+                "too many live blocks; further ones are left out of every figure",
+            );
+        }
+        (books, block)
+    }
+
+    /// Records the outcome of freeing a block that [`Recorder::take_block`] gave.
+    #[inline]
+    pub fn freed(&self, space: Space, key: u64, block: Option<Block>) {
+        let succeeded = self.succeeded();
+        let Some(block) = block else { return };
+        let how = self.release();
+        let mut books = lock(&self.recorder.books);
+        if !succeeded {
+            return books.ledger.put_back(space, key, block);
+        }
+        books.ledger.release(block, how);
+        if self.recorder.budgets.lines.take() {
+            books.write_block(self.recorder, block, Record::Free);
+        }
+        self.recorder.settle(books);
+    }
+
+    #[inline]
+    fn release(&self) -> Release {
+        if self.thread.label().autograd {
+            Release::FreedByAutograd
+        } else {
+            Release::Freed
+        }
+    }
+
+    /// Records a tensor that PyTorch has allocated or, with a negative `change`, freed.
+    #[inline]
+    pub fn tensor(&self, gpu: Ordinal, address: u64, change: i64, allocated: u64, reserved: u64) {
+        let mut books = if change > 0 {
+            let request = Request {
+                kind: Kind::Tensor,
+                gpu: Some(gpu),
+                bytes: change as u64,
+                owner: None,
+            };
+            self.enter(&self.thread.label(), &[], request, Space::Tensor, address)
+                .0
+        } else {
+            let mut books = lock(&self.recorder.books);
+            if let Some(block) = books.ledger.take(Space::Tensor, address) {
+                books.ledger.release(block, self.release());
+            }
+            books
+        };
+        books.ledger.tensor_totals(gpu, allocated, reserved);
+        books.after_event(self.recorder, false);
+    }
+}
+
+impl Recorder {
+    #[cold]
+    fn new_shortcut(
+        &self,
+        label: &Label,
+        native: &[usize],
+        fingerprint: u64,
+        shortcut: u64,
+        request: Request,
+    ) -> (MutexGuard<'_, Books>, Option<RowId>) {
+        let site = self.site(label, fingerprint, native, Rarity::Ordinary);
+        let mut books = lock(&self.books);
+        let row = books.ledger.row(request.gpu, request.kind, site);
+        if let Some(row) = row {
+            call_sites::cache(&mut books.shortcuts, shortcut, row);
+        }
+        (books, row)
+    }
+
+    /// Ends an event at the driver. The wait for a forced sample is outside the lock.
+    #[inline]
+    fn settle(&self, mut books: MutexGuard<'_, Books>) {
+        let forced = books.after_event(self, true);
+        drop(books);
+        if forced {
+            self.flush(&self.budgets.sample_waits);
+        }
+    }
+
+    #[inline]
+    pub fn take_block(&self, space: Space, key: u64) -> Option<Block> {
+        lock(&self.books).ledger.take(space, key)
+    }
+
+    /// Adds a reference to an IPC mapping; false if there is none at this address yet.
+    pub fn share_import(&self, address: u64) -> bool {
+        let mut books = lock(&self.books);
+        let known = books.ledger.has(Space::Import, address);
+        if known {
+            *books.import_shares.entry(address).or_default() += 1;
+        } else {
+            books.import_shares.remove(&address);
+        }
+        known
+    }
+
+    /// Drops a reference to an IPC mapping; false if only the last is left.
+    pub fn unshare_import(&self, address: u64) -> bool {
+        let mut books = lock(&self.books);
+        let shares = books.import_shares.remove(&address);
+        if let Some(shares @ 2..) = shares {
+            books.import_shares.insert(address, shares - 1);
+        }
+        shares.is_some()
+    }
+
+    /// After a trim, the pools' old high-water mark says nothing of what they hold.
+    pub fn pool_trimmed(&self, gpu: Ordinal) {
+        let mut books = lock(&self.books);
+        let totals = books.ledger.totals(gpu);
+        totals.pool_high = totals.pool;
+        self.settle(books);
+    }
+}

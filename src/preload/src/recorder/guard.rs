@@ -1,0 +1,98 @@
+//! `GPUWATCH_GUARD`: shows, or stops, a process as it opens a context on a second GPU.
+
+use std::fmt::Write;
+
+use gpuwatch_trace::{self as trace, ExitWay, Guard, Record};
+
+use super::Call;
+use crate::config::GuardMode;
+use crate::journal::Tier;
+use crate::stack::{Stack, native, symbols};
+use crate::system::{lock, stderr};
+
+const NATIVE_FRAMES_SHOWN: usize = 12;
+
+impl Call {
+    /// Called at the first context on each GPU.
+    pub(super) fn guard(&self, context: &trace::Context) {
+        let recorder = self.recorder;
+        if recorder.config.guard == GuardMode::Off {
+            return;
+        }
+        let this = self.describe_opening(context);
+        let mut first = lock(&recorder.life.first_opening);
+        let Some(earlier) = first.clone() else {
+            *first = Some(this);
+            return;
+        };
+        drop(first);
+        let aborted = recorder.config.guard == GuardMode::Abort;
+        let rank = recorder
+            .life
+            .rank()
+            .map(|rank| format!(" (rank {rank})"))
+            .unwrap_or_default();
+        let outcome = if aborted {
+            "aborting, as GPUWATCH_GUARD=abort asks"
+        } else {
+            "going on, as GPUWATCH_GUARD=warn asks"
+        };
+        let pid = recorder.pid;
+        stderr::print_requested(&format!(
+            "gpuwatch[{pid}]: this process{rank} opened a context on a second GPU\n\
+             \x20 First, {earlier}  Now, {this}gpuwatch[{pid}]: {outcome}\n"
+        ));
+        let line = Guard {
+            t: recorder.now(),
+            gpu: context.gpu,
+            site: context.site,
+            aborted,
+        };
+        recorder.write_now(Tier::Vital, &Record::Guard(line));
+        if aborted {
+            recorder.end(ExitWay::Guard, None);
+            std::process::abort();
+        }
+    }
+
+    /// Both stacks, outermost call first, as Python prints a traceback.
+    fn describe_opening(&self, context: &trace::Context) -> String {
+        let mut stack = Stack::here(&self.thread.label(), &native::unwind());
+        stack.native.truncate(NATIVE_FRAMES_SHOWN);
+        symbols::name(stack.native.iter_mut(), self.recorder.unix_us);
+        let plain = |text: &Option<String>| {
+            text.as_deref()
+                .unwrap_or("?")
+                .replace(char::is_control, "?")
+        };
+        let (gpu, uuid, thread) = (context.gpu, plain(&context.uuid), plain(&stack.thread));
+        let mut text =
+            format!("GPU {gpu} ({uuid}), on thread \"{thread}\" (most recent call last):\n");
+        for frame in stack.python.frames.iter().rev() {
+            let line = frame
+                .line
+                .map(|line| format!(", line {line}"))
+                .unwrap_or_default();
+            let _ = writeln!(
+                text,
+                "    File \"{}\"{line}, in {}",
+                plain(&frame.file),
+                plain(&frame.function)
+            );
+        }
+        for frame in stack.native.iter().rev() {
+            let (library, offset) = (plain(&frame.library), frame.offset.unwrap_or(0));
+            let file = library.rsplit('/').next().unwrap_or(&library);
+            let function = frame
+                .function
+                .is_some()
+                .then(|| format!(" in {}", plain(&frame.function)));
+            let _ = writeln!(
+                text,
+                "    native {file}+{offset:#x}{}",
+                function.unwrap_or_default()
+            );
+        }
+        text + "    driver " + self.name + "\n"
+    }
+}

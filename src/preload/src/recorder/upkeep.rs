@@ -1,0 +1,312 @@
+//! What the writer thread does by the clock: samples, heartbeats, the host's figures, the last lines.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{MutexGuard, TryLockError};
+
+use gpuwatch_trace::{
+    Exit, ExitWay, Gap, Host, Idle, Micros, Moment, Process, Record, Reparented, SiteId,
+};
+
+use super::Recorder;
+use super::books::Books;
+use crate::hooks;
+use crate::journal::Tier;
+use crate::ledger::Detail;
+use crate::stack::Rarity;
+use crate::system::{self, MILLISECOND, SECOND, host, identity, procfs};
+
+/// The longest silence of a live process.
+pub const HEARTBEAT: u64 = 5 * SECOND;
+/// A sample or heartbeat is due a little earlier, since it waits for a tick.
+const BEAT_DUE: u64 = HEARTBEAT - 250 * MILLISECOND;
+const IDLE_AFTER: u64 = 2 * SECOND;
+
+/// Spaces out a job that is done again and again.
+#[derive(Default)]
+struct Every(Micros);
+
+impl Every {
+    fn due(&mut self, now: Micros, pause: u64) -> bool {
+        let due = now >= self.0;
+        if due {
+            self.0 = now + pause;
+        }
+        due
+    }
+}
+
+pub struct Upkeep {
+    recorder: &'static Recorder,
+    parent: u32,
+    command: Vec<String>,
+    host: Option<Host>,
+    refilled: Micros,
+    /// Events and launches so far, when that last changed, and its value at the last sample.
+    activity: u64,
+    active_at: Micros,
+    sampled_activity: u64,
+    beaten_at: Micros,
+    /// The site in this idle spell's latest line.
+    idle_line: Option<Option<SiteId>>,
+    exec_at: Option<Micros>,
+    ticks: Every,
+    samples: Every,
+    complete_samples: Every,
+    idle_looks: Every,
+    host_looks: Every,
+}
+
+impl Upkeep {
+    pub fn new(recorder: &'static Recorder, first_line: &Process) -> Self {
+        Self {
+            recorder,
+            parent: first_line.ancestors.first().map_or(0, |parent| parent.pid),
+            command: first_line.command.clone(),
+            host: None,
+            refilled: 0,
+            activity: 0,
+            active_at: 0,
+            sampled_activity: 0,
+            beaten_at: 0,
+            idle_line: None,
+            exec_at: None,
+            ticks: Every::default(),
+            samples: Every::default(),
+            complete_samples: Every::default(),
+            idle_looks: Every::default(),
+            host_looks: Every::default(),
+        }
+    }
+
+    fn push(&self, tier: Tier, record: Record) -> bool {
+        self.recorder.journal.push(tier, &record)
+    }
+
+    /// Gives up in the end: a signal handler may be ending the process on the thread that has it.
+    fn books(&self) -> Option<MutexGuard<'static, Books>> {
+        let mut books = None;
+        system::poll_for(500 * MILLISECOND, || {
+            books = match self.recorder.books.try_lock() {
+                Ok(books) => Some(books),
+                Err(TryLockError::Poisoned(books)) => Some(books.into_inner()),
+                Err(TryLockError::WouldBlock) => None,
+            };
+            books.is_some()
+        });
+        books
+    }
+
+    /// Says whether the process has ended.
+    pub fn pass(&mut self) -> bool {
+        let recorder = self.recorder;
+        let (ending, now) = (recorder.life.take_ending(), recorder.now());
+        if self.ticks.due(now, 50 * MILLISECOND) || ending.is_some() {
+            recorder
+                .budgets
+                .refill((now - self.refilled) / recorder.journal.coarseness());
+            self.refilled = now;
+            self.note_gaps();
+            self.look_at_children(now);
+            self.look_at_parent(now);
+            if ending.is_none() {
+                self.look_at_ledger(now);
+            }
+        }
+        if self.host_looks.due(now, SECOND) {
+            self.look_at_host(now, false);
+            self.look_at_process();
+        }
+        if let Some((way, status)) = ending {
+            self.write_end(way, status);
+        } else if self.exec_at.take_if(|at| now > *at + SECOND).is_some() {
+            self.push(Tier::Vital, Record::Resume(Moment { t: now }));
+        }
+        ending.is_some()
+    }
+
+    fn note_gaps(&mut self) {
+        for name in hooks::missed() {
+            self.recorder.note(Gap::Unhooked, name);
+        }
+        if self.recorder.journal.lost_lines() {
+            self.recorder.note(
+                Gap::LinesLost,
+                "lines were dropped while the disk did not answer",
+            );
+            self.sample(Tier::Event, |_| Detail::Complete);
+        }
+    }
+
+    fn sample(&mut self, tier: Tier, detail: impl FnOnce(u64) -> Detail) {
+        let Some(mut books) = self.books() else {
+            return;
+        };
+        let detail = detail(books.ledger.dirty_rows());
+        if books.sample(self.recorder, tier, detail) {
+            (self.sampled_activity, self.beaten_at) = (self.activity, self.recorder.now());
+        }
+    }
+
+    fn look_at_ledger(&mut self, now: Micros) {
+        let recorder = self.recorder;
+        let Some(mut books) = self.books() else {
+            return;
+        };
+        let launches = recorder.launches.iter().map(|count| count.load(Relaxed));
+        let activity = launches.fold(books.events, u64::wrapping_add);
+        if self.samples.0 <= now {
+            books.write_held(recorder, Tier::Event);
+        }
+        drop(books);
+        if activity != self.activity {
+            (self.activity, self.active_at, self.idle_line) = (activity, now, None);
+            self.idle_looks = Every(now + IDLE_AFTER);
+        }
+
+        // Samples thin out with age, so that a short job and a long one both get a history.
+        let coarseness = recorder.journal.coarseness();
+        let pause = (now / 20).clamp(100 * MILLISECOND, BEAT_DUE) * coarseness;
+        let rows_left = recorder.budgets.rows.left();
+        if self.samples.due(now, pause) && activity != self.sampled_activity {
+            let complete = self.complete_samples.due(now, (now / 2).min(60 * SECOND));
+            self.sample(Tier::History, |rows| {
+                if complete && rows <= rows_left {
+                    Detail::Complete
+                } else {
+                    Detail::Partial
+                }
+            });
+        }
+        let idle_for = now - self.active_at;
+        if idle_for >= IDLE_AFTER
+            && self
+                .idle_looks
+                .due(now, (idle_for / 4).clamp(SECOND, 30 * SECOND) * coarseness)
+        {
+            self.look_while_idle(
+                now,
+                if idle_for >= 30 * SECOND {
+                    u64::MAX
+                } else {
+                    rows_left
+                },
+            );
+        }
+        if now >= self.beaten_at + BEAT_DUE {
+            self.push(Tier::History, Record::Heartbeat(Moment { t: now }));
+            self.beaten_at = now;
+        }
+    }
+
+    /// A process that hangs leaves its whole ledger, and the line at which it stands.
+    fn look_while_idle(&mut self, now: Micros, most_rows: u64) {
+        let dirty_rows = self.books().map_or(0, |books| books.ledger.dirty_rows());
+        if (1..=most_rows).contains(&dirty_rows) || self.activity != self.sampled_activity {
+            self.sample(Tier::History, |rows| {
+                if rows <= most_rows {
+                    Detail::Complete
+                } else {
+                    Detail::Partial
+                }
+            });
+        }
+        let site = self.recorder.main_thread_site(Rarity::Ordinary);
+        if self
+            .idle_line
+            .is_none_or(|written| site.is_some() && written != site)
+        {
+            self.push(
+                Tier::History,
+                Record::Idle(Idle {
+                    t: now,
+                    since: self.active_at,
+                    site,
+                }),
+            );
+            self.idle_line = Some(site);
+        }
+    }
+
+    fn look_at_children(&mut self, now: Micros) {
+        let budgets = &self.recorder.budgets;
+        let mut killed = false;
+        for child in self.recorder.children.drain(now) {
+            let budget = if child.status == Some(0) {
+                &budgets.forks
+            } else {
+                &budgets.mishaps
+            };
+            if budget.take() {
+                killed |= child.signal == Some(libc::SIGKILL);
+                self.push(Tier::Event, Record::Child(child));
+            }
+        }
+        if killed {
+            self.look_at_host(now, true);
+        }
+    }
+
+    fn look_at_parent(&mut self, now: Micros) {
+        let parent = system::parent_pid();
+        if std::mem::replace(&mut self.parent, parent) != parent {
+            self.push(
+                Tier::Event,
+                Record::Reparented(Reparented { t: now, parent }),
+            );
+        }
+    }
+
+    fn look_at_host(&mut self, now: Micros, always: bool) {
+        let measured = host::measure(now);
+        let moved = self
+            .host
+            .as_ref()
+            .is_none_or(|written| host::has_moved(written, &measured));
+        if always || moved && self.recorder.budgets.hosts.take() {
+            self.push(
+                if always { Tier::Event } else { Tier::History },
+                Record::Host(Box::new(measured.clone())),
+            );
+            self.host = Some(measured);
+        }
+    }
+
+    fn look_at_process(&mut self) {
+        // The main thread has ended, and no threads are left but the recorder's two.
+        if procfs::stat("self").is_some_and(|stat| stat.zombie && stat.threads <= 3) {
+            self.recorder.surveyor.alone.store(true, Relaxed);
+            self.recorder.surveyor.handshake.nudge();
+        }
+        let command = procfs::command("self", identity::COMMAND_BYTES);
+        if !command.is_empty() && command != self.command {
+            self.command.clone_from(&command);
+            self.recorder
+                .change_identity(|identity| identity.command = Some(command));
+        }
+    }
+
+    fn write_end(&mut self, how: ExitWay, status: Option<i32>) {
+        let now = self.recorder.now();
+        // A search along `PATH` is one `exec` after another.
+        let repeated = how == ExitWay::Exec && self.exec_at.replace(now).is_some();
+        if how != ExitWay::Exec {
+            self.exec_at = None;
+        }
+        if !repeated {
+            self.look_at_process();
+            self.look_at_host(now, true);
+        }
+        self.sample(if repeated { Tier::History } else { Tier::Last }, |_| {
+            Detail::Complete
+        });
+        let tier = if repeated { Tier::Event } else { Tier::Last };
+        self.push(
+            tier,
+            Record::Exit(Exit {
+                t: self.recorder.now(),
+                how,
+                status,
+            }),
+        );
+    }
+}

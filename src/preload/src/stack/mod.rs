@@ -1,0 +1,72 @@
+//! Call sites: reads a thread's Python and native stacks, and gives each distinct one an id.
+
+pub mod native;
+pub mod python;
+mod sites;
+pub mod symbols;
+
+use gpuwatch_trace::Frame;
+
+use crate::hash::mix;
+use crate::link::{Scope, Symbol};
+use crate::system::thread::Label;
+
+pub use sites::{Rarity, Sites, allowance};
+
+/// A stack that has been read in full. Frames are innermost first, and have no ids yet.
+#[derive(Default)]
+pub struct Stack {
+    pub python: python::Frames,
+    pub native: Vec<Frame>,
+    pub thread: Option<String>,
+    pub main: bool,
+    pub grad: Option<bool>,
+}
+
+static GRAD_MODE: Symbol = Symbol::new(c"_ZN3c108GradMode10is_enabledEv", Scope::Optional);
+
+/// Python and PyTorch can be loaded after the first CUDA call.
+pub fn look_for_new_libraries() {
+    GRAD_MODE.look_again();
+    python::look_again();
+}
+
+/// Whether PyTorch records gradients on this thread.
+#[inline]
+fn grad_mode() -> Option<bool> {
+    // SAFETY: the mangled name says that it takes nothing; it returns a thread-local flag.
+    unsafe {
+        GRAD_MODE
+            .function::<unsafe extern "C" fn() -> bool>()
+            .map(|is_enabled| is_enabled())
+    }
+}
+
+/// Tells this thread's stack from any other without decoding it, and says if it runs Python.
+#[inline]
+pub fn fingerprint(label: &Label, native: &[usize]) -> (u64, bool) {
+    let python = python::fingerprint();
+    let grad = grad_mode().map_or(2, u64::from);
+    let mut key = mix(python.unwrap_or(0), label.key.wrapping_add(grad));
+    if !native.is_empty() {
+        key = native
+            .iter()
+            .fold(mix(key, crate::link::unloads()), |key, &address| {
+                mix(key, address as u64)
+            });
+    }
+    (key, python.is_some())
+}
+
+impl Stack {
+    /// Decodes this thread's stack.
+    pub fn here(label: &Label, native: &[usize]) -> Self {
+        Self {
+            python: python::frames(label.main),
+            native: native::locate(native),
+            thread: label.name(),
+            main: label.main,
+            grad: grad_mode(),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The Python stack, read from CPython's own structures without the GIL.
+//!
+//! Taking the GIL would deadlock: PyTorch lets go of it for operators, and calls the hooks under
+//! its allocator's lock. Nor is it needed, as a thread's frames stand still while it is in a hook.
+
+mod layout;
+mod lines;
+mod memory;
+mod walk;
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+
+use gpuwatch_trace::{Frame, Python};
+
+use crate::link::objects;
+use layout::Layout;
+use memory::{Checked, Direct};
+
+/// A decoded Python stack, innermost frame first.
+#[derive(Default, PartialEq)]
+pub struct Frames {
+    pub frames: Vec<Frame>,
+    pub truncated: bool,
+    /// The index that `torch.multiprocessing.spawn` passed, if its wrapper is on the stack.
+    pub spawn_index: Option<u32>,
+}
+
+struct Interpreter {
+    version: String,
+    /// `None` for a version or a build whose structures are not known.
+    reader: Option<Reader>,
+}
+
+/// What it takes to read one interpreter's stacks.
+struct Reader {
+    layout: Layout,
+    this_thread: unsafe extern "C" fn() -> usize,
+    is_finalizing: unsafe extern "C" fn() -> i32,
+    code_type: usize,
+    integer_type: usize,
+}
+
+static INTERPRETER: AtomicPtr<Interpreter> = AtomicPtr::new(ptr::null_mut());
+static SEARCHED: AtomicBool = AtomicBool::new(false);
+/// The main thread's `PyThreadState`, as of its latest decoded stack.
+static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
+
+#[inline]
+fn interpreter() -> Option<&'static Interpreter> {
+    // SAFETY: the pointer is null or a leaked box.
+    unsafe { INTERPRETER.load(Acquire).as_ref() }
+        .or_else(|| (!SEARCHED.load(Relaxed)).then(search)?)
+}
+
+#[cold]
+fn search() -> Option<&'static Interpreter> {
+    let found = Interpreter::find().map(|found| &*Box::leak(Box::new(found)));
+    match found {
+        Some(found) => INTERPRETER.store(ptr::from_ref(found).cast_mut(), Release),
+        None => SEARCHED.store(true, Relaxed),
+    }
+    found
+}
+
+pub fn look_again() {
+    SEARCHED.store(false, Relaxed);
+}
+
+/// Forgets an embedded interpreter that has been unloaded.
+pub fn forget_if_unloaded() {
+    if reader().is_some_and(|reader| objects::at(reader.this_thread as usize, |_| ()).is_none()) {
+        MAIN_THREAD.store(0, Relaxed);
+        INTERPRETER.store(ptr::null_mut(), Release);
+    }
+}
+
+impl Interpreter {
+    fn find() -> Option<Self> {
+        // In load order, as the loader binds them: an executable can hold copies of variables.
+        let export = |name: &CStr| objects::find(|object| object.export(name));
+        // SAFETY: `Py_GetVersion` takes nothing, needs no GIL, and returns a static C string.
+        let banner = unsafe {
+            let get_version: unsafe extern "C" fn() -> *const c_char =
+                std::mem::transmute(export(c"Py_GetVersion")?);
+            CStr::from_ptr(get_version()).to_string_lossy()
+        };
+        let number = banner.split(' ').next()?;
+        let reader = || {
+            // Reference tracing puts two more pointers at the start of every object.
+            let layout = Layout::of(
+                number,
+                export(c"_PyRuntime")?,
+                export(c"_Py_ForgetReference").is_some(),
+            )?;
+            let is_finalizing =
+                export(c"Py_IsFinalizing").or_else(|| export(c"_Py_IsFinalizing"))?;
+            // SAFETY: these are the two functions' signatures.
+            unsafe {
+                Some(Reader {
+                    layout,
+                    this_thread: std::mem::transmute::<usize, unsafe extern "C" fn() -> usize>(
+                        export(c"PyGILState_GetThisThreadState")?,
+                    ),
+                    is_finalizing: std::mem::transmute::<usize, unsafe extern "C" fn() -> i32>(
+                        is_finalizing,
+                    ),
+                    code_type: export(c"PyCode_Type")?,
+                    integer_type: export(c"PyLong_Type")?,
+                })
+            }
+        };
+        let suffix = if banner.contains("free-threading") {
+            "t"
+        } else {
+            ""
+        };
+        Some(Self {
+            version: format!("{number}{suffix}"),
+            reader: reader(),
+        })
+    }
+}
+
+#[inline]
+fn reader() -> Option<&'static Reader> {
+    interpreter()?.reader.as_ref()
+}
+
+impl Reader {
+    #[inline]
+    fn running(&self) -> bool {
+        // SAFETY: it reads one atomic of the runtime's, and may be called at any time.
+        unsafe { (self.is_finalizing)() == 0 }
+    }
+
+    /// The calling thread's state, and leave to read it.
+    #[inline]
+    fn own_thread(&self) -> Option<(usize, Direct)> {
+        // SAFETY: it reads a thread-local, and may be called at any time without the GIL.
+        let thread = self
+            .running()
+            .then(|| unsafe { (self.this_thread)() })
+            .filter(|&thread| thread != 0)?;
+        // SAFETY: the walk reads only this thread's frames, and stops when finalisation starts.
+        Some((thread, unsafe { Direct::new() }))
+    }
+}
+
+pub fn describe() -> Option<Python> {
+    interpreter().map(|python| Python {
+        version: python.version.clone(),
+        stacks: python.reader.is_some(),
+    })
+}
+
+/// A hash of this thread's stack; `None` if it has no Python frames.
+#[inline]
+pub fn fingerprint() -> Option<u64> {
+    let reader = reader()?;
+    let (thread, memory) = reader.own_thread()?;
+    walk::fingerprint(reader, &memory, thread)
+}
+
+/// This thread's stack.
+pub fn frames(is_main: bool) -> Frames {
+    let read = || {
+        let reader = reader()?;
+        let (thread, memory) = reader.own_thread()?;
+        if is_main {
+            MAIN_THREAD.store(thread, Relaxed);
+        }
+        walk::decode(reader, &memory, thread)
+    };
+    read().unwrap_or_default()
+}
+
+/// The main thread's stack, read from another thread. It may be running, so every read is
+/// checked, and the stack counts only if it reads the same twice.
+pub fn main_thread_frames() -> Option<Frames> {
+    let thread = Some(MAIN_THREAD.load(Relaxed)).filter(|&thread| thread != 0)?;
+    let (reader, memory) = (reader()?, Checked::open()?);
+    let read = || walk::decode(reader, &memory, thread).filter(|stack| !stack.frames.is_empty());
+    read().filter(|first| read().as_ref() == Some(first))
+}

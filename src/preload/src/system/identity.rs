@@ -1,0 +1,172 @@
+//! Who this process is: the facts of a trace's first line.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::os::unix::fs::MetadataExt;
+use std::{fs, iter};
+
+use gpuwatch_trace::{Process, ProcessInfo};
+
+use super::procfs;
+use crate::hash::mix;
+use crate::secrets;
+
+/// The global rank, in the order of precedence: torchrun's wins under `srun` or `mpirun`.
+const RANK_VARIABLES: &[&str] = &[
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "SLURM_PROCID",
+];
+
+/// With the rank's, the only variables that are ever recorded. Each is named in full: a prefix
+/// would one day match a secret.
+#[rustfmt::skip]
+const VARIABLES: &[&str] = &[
+    "GPUWATCH_RUN",
+    // The driver and the container runtime.
+    "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_MODULE_LOADING", "NVIDIA_VISIBLE_DEVICES",
+    // Allocators, and caps on memory.
+    "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE", "CUPY_GPU_MEMORY_LIMIT",
+    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_DEVICE_MEMORY_LIMIT", "CUDA_DEVICE_MEMORY_LIMIT_0",
+    // torchrun, Accelerate, DeepSpeed and Lightning.
+    "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE",
+    "NODE_RANK", "CROSS_RANK", "MASTER_ADDR", "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS",
+    // SLURM.
+    "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS", "SLURM_NNODES", "SLURM_JOB_ID",
+    "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_RESTART_COUNT",
+    // MPI.
+    "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "OMPI_MCA_ess_base_jobid", "PMIX_NAMESPACE", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
+    // Ray and vLLM.
+    "RAY_JOB_ID", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL", "VLLM_DP_SIZE",
+];
+
+pub const COMMAND_BYTES: usize = 4096;
+
+pub type Variables = BTreeMap<String, String>;
+
+/// The listed variables as they are now. Frameworks set them late, so `/proc` would be stale.
+pub fn variables() -> Variables {
+    unsafe extern "C" {
+        static environ: *const *const libc::c_char;
+    }
+    let mut found = Variables::new();
+    // SAFETY: `environ` is null or a null-terminated array of C strings. Like any `getenv` in the
+    // program, this relies on no other thread changing it meanwhile.
+    unsafe {
+        let mut entry = environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            let text = CStr::from_ptr(*entry).to_bytes();
+            entry = entry.add(1);
+            let Some(sign) = text.iter().position(|&byte| byte == b'=') else {
+                continue;
+            };
+            let mut listed = RANK_VARIABLES.iter().chain(VARIABLES);
+            if let Some(&name) = listed.find(|name| name.as_bytes() == &text[..sign]) {
+                let value = String::from_utf8_lossy(&text[sign + 1..text.len().min(sign + 4096)]);
+                // Runs are told apart by their names, so masking must not make two alike.
+                let value = if name == "GPUWATCH_RUN" {
+                    value.into_owned()
+                } else {
+                    secrets::mask_text(&value)
+                };
+                found.entry(name.to_owned()).or_insert(value);
+            }
+        }
+    }
+    found
+}
+
+pub fn rank(variables: &Variables) -> Option<u32> {
+    let number = |name: &&str| variables.get(*name)?.trim().parse().ok();
+    // Lightning sets only a local rank: an outer launcher's rank is then not this process's.
+    let stated = if variables.contains_key("LOCAL_RANK") {
+        &RANK_VARIABLES[..1]
+    } else {
+        RANK_VARIABLES
+    };
+    stated.iter().find_map(number)
+}
+
+fn random_id() -> String {
+    let mut words = [0u64; 2];
+    // SAFETY: the pointer and length describe `words`.
+    unsafe {
+        libc::syscall(
+            libc::SYS_getrandom,
+            words.as_mut_ptr(),
+            16,
+            libc::GRND_NONBLOCK,
+        )
+    };
+    // Unique enough even where the kernel has no `getrandom`.
+    let first = words[0] ^ mix(super::wall_clock(), super::pid().into());
+    let second = words[1] ^ mix(super::now(), words.as_ptr() as u64);
+    format!("{first:016x}{second:016x}")
+}
+
+/// The part of the first line that needs no descriptor. The job's thread gathers it.
+pub fn begin() -> Process {
+    let env = variables();
+    let mut host = [0u8; 256];
+    // SAFETY: the pointer and length describe all of `host` but its last byte.
+    unsafe { libc::gethostname(host.as_mut_ptr().cast(), host.len() - 1) };
+    let host = CStr::from_bytes_until_nul(&host)
+        .ok()
+        .filter(|host| !host.is_empty());
+    Process {
+        format: gpuwatch_trace::FORMAT,
+        version: gpuwatch_trace::VERSION.to_owned(),
+        commit: gpuwatch_trace::COMMIT.to_owned(),
+        id: random_id(),
+        unix_us: super::wall_clock(),
+        boot_us: super::now(),
+        host: host.map(|host| host.to_string_lossy().into_owned()),
+        pid: super::pid(),
+        // SAFETY: `getuid` has no preconditions.
+        uid: Some(unsafe { libc::getuid() }),
+        user: ["USER", "LOGNAME"]
+            .iter()
+            .find_map(|name| std::env::var(name).ok()),
+        cwd: crate::config::start_directory().map(|path| path.to_string_lossy().into_owned()),
+        rank: rank(&env),
+        env,
+        ..Process::default()
+    }
+}
+
+/// The rest, from `/proc`. The writer thread adds it.
+pub fn complete(process: &mut Process) {
+    process.boot_id =
+        procfs::read("/proc/sys/kernel/random/boot_id").map(|id| id.trim().to_owned());
+    process.pid_ns = fs::metadata("/proc/self/ns/pid")
+        .ok()
+        .map(|link| link.ino());
+    process.exe = fs::read_link("/proc/self/exe")
+        .ok()
+        .map(|path| path.to_string_lossy().into_owned());
+    process.command = procfs::command("self", COMMAND_BYTES);
+    let ours = procfs::is_ours();
+    if let Some(stat) = procfs::stat("self") {
+        process.start_ticks = Some(stat.start_ticks);
+        process.session = ours.then_some(stat.session);
+        process.name = Some(stat.name);
+    }
+    let ancestor = |pid: u32| {
+        let described = ours.then(|| procfs::describe(pid)).flatten();
+        (pid != 0).then(|| {
+            described.unwrap_or(ProcessInfo {
+                pid,
+                ..ProcessInfo::default()
+            })
+        })
+    };
+    let chain = iter::successors(ancestor(super::parent_pid()), |child| {
+        ancestor(child.parent?)
+    });
+    process.ancestors = chain.take(16).collect();
+}
