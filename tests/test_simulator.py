@@ -218,7 +218,7 @@ def test_pool_and_virtual_memory_outlive_their_context(node):
     figures = {gpu: (a.live_bytes, a.held_bytes, a.frees) for gpu, a in process.gpus.items()}
     assert figures == {0: (3 * MiB, 32 * MiB, 0), 1: (4 * MiB, 4 * MiB, 0)}
     assert process.gpus[0].peak_bytes == 100 * GiB + 4 * MiB
-    assert (process.pinned_bytes, process.pinned_peak_bytes) == (0, MiB)
+    assert (process.pinned_bytes, process.pinned_peak_bytes) == (8 * MiB, 9 * MiB)
 
 
 def test_memory_returns_to_the_gpu_only_when_nothing_keeps_it(node):

@@ -20,7 +20,7 @@ const USED_HIGH: i32 = 8;
 
 #[derive(Default)]
 struct Pool {
-    /// `None` for a pool of host memory, which the books leave out.
+    /// `None` for a pool of host memory, whose blocks count as pinned.
     gpu: Option<usize>,
     reserved: u64,
     reserved_high: u64,
@@ -113,8 +113,9 @@ impl Driver {
         pool.reserved = pool.reserved.max(needed);
         pool.used_high = pool.used_high.max(pool.used);
         pool.reserved_high = pool.reserved_high.max(pool.reserved);
-        if let Some(gpu) = gpu {
-            self.machine.book_allocation(gpu, bytes);
+        match gpu {
+            Some(gpu) => self.machine.book_allocation(gpu, bytes),
+            None => self.machine.book_pinned(bytes as i64),
         }
         out.set(address)
     }
@@ -124,8 +125,9 @@ impl Driver {
             return;
         };
         pool.used -= bytes;
-        if let Some(gpu) = pool.gpu {
-            self.machine.book_free(gpu, bytes);
+        match pool.gpu {
+            Some(gpu) => self.machine.book_free(gpu, bytes),
+            None => self.machine.book_pinned(-(bytes as i64)),
         }
         self.remove_pool_if_done(handle);
     }

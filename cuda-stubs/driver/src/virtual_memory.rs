@@ -29,11 +29,13 @@ pub struct Properties {
 }
 
 struct Physical {
-    /// `None` for host memory, which the books leave out.
+    /// `None` for host memory, which counts as pinned.
     gpu: Option<usize>,
     bytes: u64,
     handle_types: u32,
     imported: bool,
+    /// An import enters the books when it is first mapped: until then it is only a name.
+    booked: bool,
     references: u32,
     mappings: u32,
 }
@@ -108,23 +110,28 @@ impl Driver {
 
     fn free_if_unused(&mut self, handle: u64) {
         let table = &mut self.virtual_memory.physical;
-        if table
-            .get(handle)
-            .is_some_and(|p| p.references == 0 && p.mappings == 0)
-            && let Some(Physical {
-                gpu: Some(gpu),
-                bytes,
-                imported,
-                ..
-            }) = table.remove(handle)
-        {
-            if imported {
-                self.machine
-                    .book(gpu, |account| account.imported_bytes -= bytes);
-            } else {
+        let unused = |p: &Physical| p.references == 0 && p.mappings == 0;
+        if !table.get(handle).is_some_and(unused) {
+            return;
+        }
+        let Some(Physical {
+            gpu,
+            bytes,
+            imported,
+            booked: true,
+            ..
+        }) = table.remove(handle)
+        else {
+            return;
+        };
+        match (gpu, imported) {
+            (Some(gpu), true) => self.machine.book(gpu, |a| a.imported_bytes -= bytes),
+            (Some(gpu), false) => {
                 self.machine.give_back(gpu, bytes);
                 self.machine.book_free(gpu, bytes);
             }
+            (None, true) => {}
+            (None, false) => self.machine.book_pinned(-(bytes as i64)),
         }
     }
 }
@@ -196,8 +203,10 @@ api! {
         if let Some(gpu) = gpu {
             d.machine.take(gpu, bytes, Purpose::Request(bytes))?;
             d.machine.book_allocation(gpu, bytes);
+        } else {
+            d.machine.book_pinned(bytes as i64);
         }
-        let physical = Physical { gpu, bytes, handle_types, imported: false, references: 1, mappings: 0 };
+        let physical = Physical { gpu, bytes, handle_types, imported: false, booked: true, references: 1, mappings: 0 };
         out.set(d.virtual_memory.physical.insert(physical))
     }
 
@@ -207,6 +216,7 @@ api! {
         Ok(())
     }
 
+    /// Only a whole allocation can be mapped.
     fn cuMemMap(address: u64, bytes: u64, offset: u64, handle: u64, _flags: u64) |d| {
         whole_granules(bytes)?;
         whole_granules(address)?;
@@ -214,10 +224,14 @@ api! {
         let end = address.checked_add(bytes).ok_or(INVALID_VALUE)?;
         let reserved = memory.reserved.range(..=address).next_back();
         let inside = reserved.is_some_and(|(start, length)| end <= start + length);
-        if !inside || offset != 0 || memory.overlap(address, end).is_some() || bytes > memory.held(handle)?.bytes {
+        if !inside || offset != 0 || memory.overlap(address, end).is_some() || bytes != memory.held(handle)?.bytes {
             return Err(INVALID_VALUE);
         }
-        memory.held(handle)?.mappings += 1;
+        let physical = memory.held(handle)?;
+        physical.mappings += 1;
+        if !std::mem::replace(&mut physical.booked, true) && let Some(gpu) = physical.gpu {
+            d.machine.book(gpu, |account| account.imported_bytes += bytes);
+        }
         memory.mappings.insert(address, Mapping { bytes, handle });
         Ok(())
     }
@@ -278,9 +292,8 @@ api! {
         let (gpu, bytes) = read_shareable(descriptor as i32)?;
         if let Some(gpu) = gpu {
             d.device_of(gpu)?;
-            d.machine.book(gpu, |account| account.imported_bytes += bytes);
         }
-        let physical = Physical { gpu, bytes, handle_types: kind, imported: true, references: 1, mappings: 0 };
+        let physical = Physical { gpu, bytes, handle_types: kind, imported: true, booked: false, references: 1, mappings: 0 };
         out.set(d.virtual_memory.physical.insert(physical))
     }
 }

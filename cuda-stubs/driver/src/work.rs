@@ -3,6 +3,7 @@
 //! No kernel runs. Small copies and fills really happen, since frameworks send shapes and counts
 //! through the GPU; large ones are skipped, so that a full GPU costs no RAM.
 
+use crate::contexts::Place;
 use crate::driver::Driver;
 use crate::errors::*;
 use sim_core::MIB;
@@ -21,6 +22,16 @@ pub struct LaunchConfig {
 }
 
 impl Driver {
+    /// A kernel belongs to the current context, and cannot go to a stream of another.
+    fn place_of_launch(&self, stream: u64) -> Status<Place> {
+        let place = self.here()?;
+        if self.place_of_stream(stream)?.owner == place.owner {
+            Ok(place)
+        } else {
+            Err(INVALID_HANDLE)
+        }
+    }
+
     fn launch(
         &mut self,
         LaunchConfig {
@@ -30,7 +41,7 @@ impl Driver {
             ..
         }: LaunchConfig,
     ) -> Status {
-        let place = self.place_of_stream(stream)?;
+        let place = self.place_of_launch(stream)?;
         if grid.contains(&0) || block.contains(&0) {
             return Err(INVALID_VALUE);
         }
@@ -61,7 +72,7 @@ api! {
     }
 
     fn cuGraphLaunch | cuGraphLaunch_ptsz(_graph: u64, stream: u64) |d| {
-        d.count_launch(d.place_of_stream(stream)?)
+        d.count_launch(d.place_of_launch(stream)?)
     }
 
     fn cuMemcpy | cuMemcpyAsync | cuMemcpyHtoD_v2 | cuMemcpyDtoH_v2 | cuMemcpyDtoD_v2
