@@ -1,0 +1,74 @@
+"""What the built files ask of a machine, and what the library puts into every process."""
+
+import re
+from pathlib import Path
+
+from . import project
+
+GLIBC = (2, 17)
+MACHINES = {"x86_64": "X86-64", "aarch64": "AArch64"}
+C_LIBRARY = re.compile(r"(lib(c|m|dl|rt|util|pthread)|ld-linux-[\w-]+)\.so\.\d")
+
+
+def _read(path: Path, option: str) -> str:
+    return project.output("env", "LC_ALL=C", "readelf", "--wide", option, path)
+
+
+def highest_glibc(path: Path) -> tuple[int, ...]:
+    """A version that is not a number, such as GLIBC_ABI_DT_RELR, counts as newer than any."""
+    names = re.findall(r"Name: GLIBC_(\S+)", _read(path, "--version-info"))
+    if not all(name[0].isdigit() for name in names):
+        return (99,)
+    return max(tuple(map(int, name.split("."))) for name in names)
+
+
+def exports(path: Path) -> set[str]:
+    rows = (line.split() for line in _read(path, "--dyn-syms").splitlines())
+    symbols = (row for row in rows if len(row) >= 8 and row[0].rstrip(":").isdigit())
+    return {row[7] for row in symbols if row[4] != "LOCAL" and row[6] != "UND"}
+
+
+def hooks() -> set[str]:
+    """The names that the recorder's sources declare as hooks."""
+    folder = project.ROOT / "src/preload/src/hooks"
+    patterns = {
+        "table.rs": r"(?m)^    (cu\w+)\(",
+        "process.rs": r'\b[A-Z][A-Z_0-9]* = c"(\w+)"',
+        "torch.rs": r'export_name = "(\w+)"',
+    }
+    found = (re.findall(pattern, (folder / name).read_text()) for name, pattern in patterns.items())
+    return {"dlsym"}.union(*found)
+
+
+def portability_problems(path: Path, architecture: str) -> list[str]:
+    found = []
+    if not re.search(f"Machine:.*{MACHINES[architecture]}", _read(path, "--file-header")):
+        found.append(f"is not built for {architecture}")
+    if (glibc := highest_glibc(path)) > GLIBC:
+        found.append(f"needs glibc {'.'.join(map(str, glibc))}")
+    dynamic = _read(path, "--dynamic")
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
+    found += [f"needs {name}" for name in needed if not C_LIBRARY.fullmatch(name)]
+    if re.search(r"\(R(UN)?PATH\)", dynamic):
+        found.append("has a library search path of its own")
+    if re.search(r"GNU_STACK.*RWE", _read(path, "--program-headers")):
+        found.append("asks for an executable stack")
+    return [f"{path.name} {problem}" for problem in found]
+
+
+def library_problems(path: Path) -> list[str]:
+    exported, expected, dynamic = exports(path), hooks(), _read(path, "--dynamic")
+    found = [f"exports {name}, which is no hook" for name in sorted(exported - expected)]
+    found += [f"does not export {name}" for name in sorted(expected - exported)]
+    if f"soname: [{project.LIBRARY}]" not in dynamic:
+        found.append(f"lacks the soname {project.LIBRARY}")
+    if "NODELETE" not in dynamic:
+        found.append("can be unloaded")
+    return [f"{path.name} {problem}" for problem in found]
+
+
+def problems(built: Path, architecture: str) -> list[str]:
+    found = library_problems(built / project.LIBRARY)
+    for name in (project.LIBRARY, *project.PROGRAMS):
+        found += portability_problems(built / name, architecture)
+    return found
