@@ -43,7 +43,7 @@ pub fn answer(name: *const c_char, out: Pointer<*mut c_void>) -> impl FnOnce(Out
             // SAFETY: the driver has just written through this pointer.
             Some(Some(hook)) => unsafe { out.0.write_unaligned(hook.wrap(function)) },
             Some(None) => {}
-            None => first.missed.store(true, Relaxed),
+            None => first.state.missed.store(true, Relaxed),
         }
     }
 }

@@ -30,18 +30,23 @@ const WRAPPERS: usize = 2;
 
 pub struct Hook {
     name: &'static str,
+    wrappers: fn() -> [*mut c_void; WRAPPERS],
+    state: &'static State,
+}
+
+/// The part of a hook that changes. It holds no pointer, so loading the library leaves it alone.
+struct State {
     /// What the export calls.
     next: Symbol,
     /// What each wrapper calls: whatever a lookup by the program found.
     found: [Symbol; WRAPPERS],
-    wrappers: fn() -> [*mut c_void; WRAPPERS],
     /// The program was given a function for this call that is not wrapped.
     missed: AtomicBool,
 }
 
 impl Hook {
     pub fn name(&self) -> &'static CStr {
-        self.next.name
+        self.state.next.name()
     }
 
     /// What to hand the program in place of `function`.
@@ -50,10 +55,11 @@ impl Hook {
             return function;
         }
         let slot = self
+            .state
             .found
             .iter()
             .position(|slot| slot.claim(function.addr()));
-        self.missed.fetch_or(slot.is_none(), Relaxed);
+        self.state.missed.fetch_or(slot.is_none(), Relaxed);
         slot.map_or(function, |slot| (self.wrappers)()[slot])
     }
 }
@@ -65,15 +71,14 @@ pub fn named(name: &CStr) -> Option<&'static Hook> {
     };
     table::HOOKS
         .iter()
-        .copied()
-        .find(|hook| hook.name() == name)
+        .find(|hook| hook.name.as_bytes() == name.to_bytes())
 }
 
 /// The calls that the program may have made unseen.
 pub fn missed() -> impl Iterator<Item = &'static str> {
     table::HOOKS
         .iter()
-        .filter(|hook| hook.missed.load(Relaxed))
+        .filter(|hook| hook.state.missed.load(Relaxed))
         .map(|hook| hook.name)
 }
 
@@ -90,7 +95,7 @@ pub struct Outcome {
 /// any help from this library's private unwinder.
 #[inline(always)]
 fn intercept<After: FnOnce(Outcome)>(
-    hook: &'static Hook,
+    name: &'static str,
     before: impl FnOnce() -> After,
     real: impl FnOnce() -> Status,
 ) -> Status {
@@ -104,7 +109,7 @@ fn intercept<After: FnOnce(Outcome)>(
         guarded(|| {
             after(Outcome {
                 thread,
-                name: hook.name,
+                name,
                 status,
             })
         });
@@ -194,7 +199,7 @@ impl<T: Copy> Pointer<T> {
 /// Makes each line's export, its wrappers for lookups and its entry in `HOOKS`.
 macro_rules! hooks {
     ($($name:ident($($argument:ident: $type:ty),*) => $handler:expr;)*) => {
-        pub static HOOKS: &[&Hook] = &[$(&$name::HOOK),*];
+        pub static HOOKS: &[Hook] = &[$($name::HOOK),*];
 
         $(
             #[allow(non_snake_case, clippy::too_many_arguments)]
@@ -206,11 +211,15 @@ macro_rules! hooks {
                     Err(_) => unreachable!(),
                 };
 
-                pub static HOOK: Hook = Hook {
+                pub const HOOK: Hook = Hook {
                     name: stringify!($name),
+                    wrappers: || [wrapper::<0> as *mut c_void, wrapper::<1> as *mut c_void],
+                    state: &STATE,
+                };
+
+                static STATE: State = State {
                     next: Symbol::new(NAME, Scope::Next),
                     found: [const { Symbol::new(NAME, Scope::Next) }; WRAPPERS],
-                    wrappers: || [wrapper::<0> as *mut c_void, wrapper::<1> as *mut c_void],
                     missed: AtomicBool::new(false),
                 };
 
@@ -221,18 +230,18 @@ macro_rules! hooks {
                     // A weak reference binds to the export even where there is no driver.
                     let Some(real) = real else { return driver::NO_DEVICE };
                     // SAFETY: these are the program's own arguments.
-                    intercept(&HOOK, || $handler, || unsafe { real($($argument),*) })
+                    intercept(stringify!($name), || $handler, || unsafe { real($($argument),*) })
                 }
 
                 #[cfg_attr(not(test), unsafe(no_mangle))]
                 unsafe extern "C-unwind" fn $name($($argument: $type),*) -> Status {
                     // SAFETY: these are the program's own arguments.
-                    unsafe { forward($($argument,)* &HOOK.next) }
+                    unsafe { forward($($argument,)* &STATE.next) }
                 }
 
                 unsafe extern "C-unwind" fn wrapper<const SLOT: usize>($($argument: $type),*) -> Status {
                     // SAFETY: these are the program's own arguments.
-                    unsafe { forward($($argument,)* &HOOK.found[SLOT]) }
+                    unsafe { forward($($argument,)* &STATE.found[SLOT]) }
                 }
             }
         )*

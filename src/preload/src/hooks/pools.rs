@@ -11,14 +11,14 @@ use crate::system::lock;
 /// The null, legacy and per-thread streams, which mean the current context.
 const LAST_IMPLICIT_STREAM: Handle = 2;
 
-fn gpu_of_stream(call: &Call, stream: Handle) -> Option<Ordinal> {
-    let context = (stream > LAST_IMPLICIT_STREAM)
-        .then(|| driver::context_of_stream(stream))
-        .flatten();
-    let context = context.and_then(|handle| call.known_context(handle));
-    context
-        .or_else(|| call.current_context())
-        .map(|context| context.gpu)
+fn gpu_of_stream(call: &Call, stream: Handle, block: Option<u64>) -> Option<Ordinal> {
+    let own = (stream > LAST_IMPLICIT_STREAM).then(|| driver::context_of_stream(stream));
+    match own.flatten() {
+        // A green context's handle may not be known, and its GPU need not be the current one.
+        Some(handle) => (call.known_context(handle).map(|context| context.gpu))
+            .or_else(|| block.and_then(driver::gpu_of_pointer)),
+        None => call.current_context().map(|context| context.gpu),
+    }
 }
 
 /// Where a pool's memory is: on a GPU, or with `Some(None)` on the host.
@@ -50,7 +50,7 @@ pub fn allocate(
         let (kind, gpu) = match pool.and_then(|pool| place_of_pool(call, pool, address)) {
             Some(None) => (Kind::Pinned, None),
             Some(gpu) => (Kind::Pool, gpu),
-            None => (Kind::Pool, gpu_of_stream(call, stream)),
+            None => (Kind::Pool, gpu_of_stream(call, stream, address)),
         };
         call.requested(
             Request {

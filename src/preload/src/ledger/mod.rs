@@ -1,6 +1,7 @@
 //! The ledger: every live block, and totals by GPU, kind and call site. Each allocation and free
 //! takes constant time. It does no I/O and knows no clock.
 
+mod blocks;
 pub mod mappings;
 mod report;
 
@@ -8,10 +9,8 @@ use gpuwatch_trace::{GpuTotals, Kind, Micros, Ordinal, SiteId, SiteTotals, Tenso
 
 use crate::hash::Map;
 
+use blocks::Blocks;
 pub use report::Detail;
-
-/// For each [`Space`]. A full table takes about 100 MB.
-const MOST_BLOCKS: usize = 3_500_000;
 
 /// Keys are unique only within a space.
 #[derive(Clone, Copy)]
@@ -100,7 +99,7 @@ fn level_of(kind: Kind) -> Option<usize> {
 
 #[derive(Default)]
 pub struct Ledger {
-    blocks: [Map<u64, Block>; 6],
+    blocks: [Blocks; 6],
     rows: Vec<Row>,
     row_ids: Map<(Option<Ordinal>, Kind, Option<SiteId>), RowId>,
     /// The rows that have changed since a sample had them.
@@ -110,6 +109,8 @@ pub struct Ledger {
     pinned_peak: u64,
     pinned_sampled: u64,
     sampled_at: Micros,
+    /// Bytes allocated and freed at the driver since the last sample: the drift is no larger.
+    turnover: u64,
     /// The latest allocation's row, and whether its thread runs Python.
     latest: Option<(RowId, bool)>,
 }
@@ -135,6 +136,7 @@ impl Ledger {
     }
 
     /// A GPU's totals. From now on, samples list it.
+    #[inline]
     pub fn totals(&mut self, gpu: Ordinal) -> &mut GpuTotals {
         let index = self.account_index(Some(gpu));
         &mut self.accounts[index].totals
@@ -179,14 +181,12 @@ impl Ledger {
     }
 
     /// False if there is no room to remember the block. It is then left out altogether.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(&mut self, space: Space, key: u64, block: Block, from_python: bool) -> bool {
-        let blocks = &mut self.blocks[space as usize];
-        if blocks.len() >= MOST_BLOCKS || blocks.try_reserve(1).is_err() {
-            return false;
-        }
-        if let Some(stale) = blocks.insert(key, block) {
-            self.release(stale, Release::Lost);
+        match self.blocks[space as usize].insert(key, block) {
+            Ok(None) => {}
+            Ok(Some(stale)) => self.lost(stale),
+            Err(blocks::Full) => return false,
         }
         if from_python || !matches!(self.latest, Some((_, true))) {
             self.latest = Some((block.row, from_python));
@@ -198,18 +198,27 @@ impl Ledger {
     /// Takes a block out of the table. It still counts until it is released, or put back.
     #[inline]
     pub fn take(&mut self, space: Space, key: u64) -> Option<Block> {
-        self.blocks[space as usize].remove(&key)
+        self.blocks[space as usize].remove(key)
     }
 
     pub fn has(&self, space: Space, key: u64) -> bool {
-        self.blocks[space as usize].contains_key(&key)
+        self.blocks[space as usize].contains(key)
     }
 
     pub fn put_back(&mut self, space: Space, key: u64, block: Block) {
-        self.blocks[space as usize].insert(key, block);
+        match self.blocks[space as usize].insert(key, block) {
+            Ok(None) => {}
+            Ok(Some(stale)) => self.lost(stale),
+            Err(blocks::Full) => self.lost(block),
+        }
     }
 
-    #[inline]
+    #[cold]
+    fn lost(&mut self, block: Block) {
+        self.release(block, Release::Lost);
+    }
+
+    #[inline(always)]
     pub fn release(&mut self, block: Block, how: Release) {
         self.change(block, Some(how));
     }
@@ -218,10 +227,10 @@ impl Ledger {
     pub fn lose(&mut self, is_lost: impl Fn(&Block) -> bool) {
         let mut spaces = std::mem::take(&mut self.blocks);
         for blocks in &mut spaces {
-            blocks.retain(|_, block| {
-                let lost = is_lost(block);
+            blocks.retain(|block| {
+                let lost = is_lost(&block);
                 if lost {
-                    self.release(*block, Release::Lost);
+                    self.lost(block);
                 }
                 !lost
             });
@@ -246,6 +255,9 @@ impl Ledger {
             self.dirty.push(block.row);
         }
 
+        if kind != Kind::Tensor {
+            self.turnover = self.turnover.saturating_add(bytes);
+        }
         if kind == Kind::Pinned {
             apply(&mut self.pinned, bytes);
             self.pinned_peak = self.pinned_peak.max(self.pinned);
@@ -301,9 +313,24 @@ impl Ledger {
         tensors.low = tensors.low.min(allocated);
     }
 
-    /// How far what the process holds from the driver has moved since the last sample.
-    #[inline]
-    pub fn drift(&self) -> u64 {
+    /// Whether what the process holds from the driver has moved by more than `most` since the last
+    /// sample.
+    #[inline(always)]
+    pub fn has_drifted(&mut self, most: u64) -> bool {
+        self.turnover > most && {
+            self.turnover = self.drift();
+            self.turnover > most
+        }
+    }
+
+    /// After a trim, the pools' old high-water mark says nothing of what they hold.
+    pub fn pools_trimmed(&mut self, gpu: Ordinal) {
+        let totals = self.totals(gpu);
+        totals.pool_high = totals.pool;
+        self.turnover = self.drift();
+    }
+
+    fn drift(&self) -> u64 {
         let moved = self
             .accounts
             .iter()

@@ -194,7 +194,7 @@ mod tests {
                     .for_each(|&(_, site, bytes)| *sums.entry(Some(site)).or_insert(0) += bytes);
                 sums
             };
-            for step in 0..=400 {
+            for step in 1..=400 {
                 let random = |what: u64, below: u64| mix(mix(seed, step), what) % below;
                 if live.is_empty() || random(0, 2) == 0 {
                     let (site, bytes) = (random(1, 40) as u32, 1 + random(2, 1000));

@@ -20,7 +20,8 @@ pub enum Scope {
 }
 
 pub struct Symbol {
-    pub name: &'static CStr,
+    /// Kept in place: a pointer would be a relocation, and a page written, in every process.
+    name: [u8; 56],
     scope: Scope,
     address: AtomicUsize,
     listed: AtomicBool,
@@ -41,13 +42,20 @@ pub fn unloads() -> u64 {
 
 impl Symbol {
     pub const fn new(name: &'static CStr, scope: Scope) -> Self {
+        let mut bytes = [0; 56];
+        let name = name.to_bytes_with_nul();
+        bytes.split_at_mut(name.len()).0.copy_from_slice(name);
         Self {
-            name,
+            name: bytes,
             scope,
             address: AtomicUsize::new(UNKNOWN),
             listed: AtomicBool::new(false),
             next: AtomicPtr::new(ptr::null_mut()),
         }
+    }
+
+    pub fn name(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.name).unwrap_or_default()
     }
 
     /// Allocates nothing, and leaves `errno` and `dlerror` alone.
@@ -76,17 +84,17 @@ impl Symbol {
     #[inline(never)]
     fn resolve(&'static self) -> Option<usize> {
         let _errno = SavedErrno::new();
-        let next = || objects::find_after_us(|object| object.export(self.name));
+        let next = || objects::find_after_us(|object| object.export(self.name()));
         let found = match self.scope {
             // If this library was opened by hand and not preloaded, what it hides came earlier.
             Scope::Next => next().or_else(|| {
-                objects::find(|object| object.export(self.name).filter(|_| object.is_system()))
+                objects::find(|object| object.export(self.name()).filter(|_| object.is_system()))
             }),
             Scope::Driver => {
-                objects::find(|object| object.is_driver().then(|| object.export(self.name)))
+                objects::find(|object| object.is_driver().then(|| object.export(self.name())))
                     .unwrap_or_else(next)
             }
-            Scope::Optional => objects::find(|object| object.export(self.name)),
+            Scope::Optional => objects::find(|object| object.export(self.name())),
         };
         if found.is_some() || self.scope != Scope::Next {
             self.claim(found.unwrap_or(ABSENT));

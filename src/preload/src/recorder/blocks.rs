@@ -86,15 +86,16 @@ impl Call {
                 self.recorder
                     .new_shortcut(label, native, fingerprint, shortcut, request);
         }
-        let block = row.map(|row| Block { bytes, row, owner });
-        let block = block.filter(|&block| books.ledger.allocate(space, key, block, from_python));
-        if block.is_none() {
-            self.recorder.note(
-                Gap::Capacity,
-                "too many live blocks; further ones are left out of every figure",
-            );
+        if let Some(block) = row.map(|row| Block { bytes, row, owner })
+            && books.ledger.allocate(space, key, block, from_python)
+        {
+            return (books, Some(block));
         }
-        (books, block)
+        self.recorder.note(
+            Gap::Capacity,
+            "too many live blocks; further ones are left out of every figure",
+        );
+        (books, None)
     }
 
     /// Records the outcome of freeing a block that [`Recorder::take_block`] gave.
@@ -167,7 +168,7 @@ impl Recorder {
     }
 
     /// Ends an event at the driver. The wait for a forced sample is outside the lock.
-    #[inline]
+    #[inline(always)]
     fn settle(&self, mut books: MutexGuard<'_, Books>) {
         let forced = books.after_event(self, true);
         drop(books);
@@ -176,7 +177,7 @@ impl Recorder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take_block(&self, space: Space, key: u64) -> Option<Block> {
         lock(&self.books).ledger.take(space, key)
     }
@@ -203,11 +204,9 @@ impl Recorder {
         shares.is_some()
     }
 
-    /// After a trim, the pools' old high-water mark says nothing of what they hold.
     pub fn pool_trimmed(&self, gpu: Ordinal) {
         let mut books = lock(&self.books);
-        let totals = books.ledger.totals(gpu);
-        totals.pool_high = totals.pool;
+        books.ledger.pools_trimmed(gpu);
         self.settle(books);
     }
 }

@@ -30,10 +30,13 @@ pub struct Books {
 
 impl Books {
     /// Counts an event. Says whether a sample was forced, which the caller must wait for.
-    #[inline]
+    #[inline(always)]
     pub fn after_event(&mut self, recorder: &Recorder, at_driver: bool) -> bool {
         self.events += 1;
-        let forced = at_driver && self.ledger.drift() > MOST_DRIFT * recorder.journal.coarseness();
+        let forced = at_driver
+            && self
+                .ledger
+                .has_drifted(MOST_DRIFT * recorder.journal.coarseness());
         let due = forced || self.events >= self.next_sample_event;
         let sampled = due && self.sample_for_event(recorder);
         sampled && forced

@@ -55,6 +55,9 @@ fn make() {
     if config::is_off() || objects::is_second_copy() {
         return;
     }
+    if !system::reserve_memory() {
+        return stderr::say_plain("gpuwatch: not recording: the process is out of host memory\n");
+    }
     // The default hook would print a message and a backtrace on the job's stderr. It is this
     // library's own: a Rust program has another. A child inherits it, and its lock in any state.
     static HOOK_IS_SET: AtomicBool = AtomicBool::new(false);

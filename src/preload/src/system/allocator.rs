@@ -5,18 +5,22 @@
 //! the reserve, which lasts while the recorder stops.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
 
 const RESERVE_BYTES: usize = 2 << 20;
 
-struct Reserve(UnsafeCell<[u8; RESERVE_BYTES]>);
-
-// SAFETY: `USED` hands each byte of the reserve to one owner, once.
-unsafe impl Sync for Reserve {}
-
-static RESERVE: Reserve = Reserve(UnsafeCell::new([0; RESERVE_BYTES]));
+/// Null until the recorder starts.
+static RESERVE: AtomicPtr<u8> = AtomicPtr::new(std::ptr::null_mut());
 static USED: AtomicUsize = AtomicUsize::new(0);
+
+/// Sets the reserve aside, unless a parent did before the fork. False if there is no room for it.
+pub fn reserve_memory() -> bool {
+    if RESERVE.load(Relaxed).is_null() {
+        // SAFETY: `malloc` has no preconditions. The block is never freed.
+        RESERVE.store(unsafe { libc::malloc(RESERVE_BYTES) }.cast(), Relaxed);
+    }
+    !RESERVE.load(Relaxed).is_null()
+}
 
 pub fn ran_out_of_memory() -> bool {
     USED.load(Relaxed) > 0
@@ -24,12 +28,16 @@ pub fn ran_out_of_memory() -> bool {
 
 #[cold]
 fn from_reserve(layout: Layout) -> *mut u8 {
+    let reserve = RESERVE.load(Relaxed);
+    if reserve.is_null() {
+        return reserve;
+    }
     let room = layout.size() + layout.align();
     let claim = |used: usize| used.checked_add(room).filter(|&end| end <= RESERVE_BYTES);
     let Ok(offset) = USED.fetch_update(Relaxed, Relaxed, claim) else {
         return std::ptr::null_mut();
     };
-    let start = RESERVE.0.get().cast::<u8>().wrapping_add(offset);
+    let start = reserve.wrapping_add(offset);
     start.wrapping_add(start.align_offset(layout.align()))
 }
 
@@ -52,7 +60,9 @@ unsafe impl GlobalAlloc for Guest {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if block.addr().wrapping_sub(RESERVE.0.get().addr()) >= RESERVE_BYTES {
+        if !ran_out_of_memory()
+            || block.addr().wrapping_sub(RESERVE.load(Relaxed).addr()) >= RESERVE_BYTES
+        {
             // SAFETY: a block outside the reserve came from `System` with this layout.
             unsafe { System.dealloc(block, layout) };
         }

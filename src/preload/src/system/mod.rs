@@ -14,7 +14,7 @@ pub mod thread;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use allocator::ran_out_of_memory;
+pub use allocator::{ran_out_of_memory, reserve_memory};
 
 pub const MILLISECOND: u64 = 1_000;
 pub const SECOND: u64 = 1_000_000;

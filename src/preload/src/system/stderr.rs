@@ -13,10 +13,15 @@ pub fn remember() {
 /// Prints one line about the recorder itself, unless descriptor 2 is no longer what it was at
 /// the start: a program that closed it may have a data file there now.
 pub fn say(message: &str) {
+    let message = message.replace(char::is_control, " ");
+    say_plain(&format!("gpuwatch[{}]: {message}\n", pid()));
+}
+
+/// The same for a finished line. It allocates nothing.
+pub fn say_plain(line: &str) {
     let now = file_identity(libc::STDERR_FILENO);
     if now.is_some() && AT_LOAD.get().is_none_or(|at_load| *at_load == now) {
-        let message = message.replace(char::is_control, " ");
-        write(&format!("gpuwatch[{}]: {message}\n", pid()), 0);
+        write(line, 0);
     }
 }
 

@@ -1,0 +1,130 @@
+"""What the recorder costs a job."""
+
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+
+import devenv
+from rows import Row
+
+HERE = Path(__file__).resolve().parent
+LIBRARY = devenv.RELEASE / "libgpuwatch.so"
+ROUNDS = 7
+
+
+def compile_c(work: Path, source: str, output: str, *flags: str) -> Path:
+    headers = f"-I{devenv.ROOT / 'tests/clients'}"
+    devenv.run("cc", "-O2", headers, HERE / source, "-o", work / output, *flags)
+    return work / output
+
+
+def driver_calls(work: Path) -> Iterator[Row]:
+    driver = compile_c(work, "null_driver.c", "libcuda.so.1", "-shared", "-fPIC")
+    writer = compile_c(work, "write_per_event.c", "write.so", "-shared", "-fPIC", "-ldl")
+    program = compile_c(work, "driver_calls.c", "driver_calls", str(driver))
+
+    def added(preload: Path, mode: str, live: int, calls: int = 4_000_000) -> float:
+        def nanoseconds(env: dict[str, str]) -> float:
+            command = [str(program), mode, str(live), str(calls)]
+            return float(subprocess.check_output(command, cwd=work, env=env))
+
+        return nanoseconds({"LD_PRELOAD": str(preload)}) - nanoseconds({})
+
+    rounds = [
+        (
+            added(writer, "pairs", 0, calls=400_000),
+            added(LIBRARY, "pairs", 0),
+            added(LIBRARY, "pairs", 1_000_000),
+            added(LIBRARY, "churn", 1_000_000),
+            added(LIBRARY, "launches", 0, calls=20_000_000),
+        )
+        for _ in range(ROUNDS)
+    ]
+    write, few, many, churn, launch = map(median, zip(*rounds, strict=True))
+    yield Row("Added to a driver allocation or free", few, "ns", "one `write` each", write, 0.25)
+    yield Row("The same with a million live blocks", many, "ns", "with none", few, 2)
+    yield Row("The same, freeing those at random", churn, "ns", "one `write` each", write)
+    yield Row("Added to a kernel launch", launch, "ns")
+
+
+def process_start(work: Path) -> Iterator[Row]:
+    program = compile_c(work, "process_start.c", "process_start")
+    devenv.run("cc", "-shared", "-xc", os.devnull, "-o", work / "empty.so")
+    empty, ours = map(float, subprocess.check_output([program, work / "empty.so", LIBRARY]).split())
+    yield Row("Starting `/bin/true`", ours, "µs", "an empty preload", empty, 1.3)
+
+
+class TorchProcess:
+    """A running `torch_work.py`."""
+
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        self.process = process
+
+    def seconds(self, batch: str) -> float:
+        assert self.process.stdin and self.process.stdout
+        print(batch, file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        if not answer:
+            raise devenv.SetupError("the PyTorch benchmark ended early")
+        return float(answer)
+
+
+@contextmanager
+def torch_process(work: Path, *, record: bool) -> Iterator[TorchProcess]:
+    env = {name: os.environ[name] for name in devenv.INHERITED if name in os.environ}
+    env |= {"GPUSIM_DIR": str(work / "gpus"), "PYTHONHASHSEED": "0"}
+    if record:
+        env["LD_PRELOAD"] = str(LIBRARY)
+    with subprocess.Popen(
+        [devenv.venv("torch") / "bin/python", HERE / "torch_work.py"],
+        cwd=work,
+        env=devenv.simulator_env(env, runtime=True),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        yield TorchProcess(process)
+
+
+def take_turns(processes: list[TorchProcess], batch: str, turns: int) -> list[float]:
+    """Each one's seconds for a call: the first's median, times its median ratio to the first."""
+    times = [[process.seconds(batch) for process in processes] for _ in range(turns)][turns // 5 :]
+    first = median(turn[0] for turn in times)
+    return [first * median(turn[i] / turn[0] for turn in times) for i in range(len(processes))]
+
+
+def pytorch(work: Path) -> Iterator[Row]:
+    # Two processes of one program differ by a percent or so, from where their memory lies.
+    empties, steps = [], []
+    for _ in range(ROUNDS):
+        with ExitStack() as stack:
+            records = (False, True, False)
+            group = [stack.enter_context(torch_process(work, record=on)) for on in records]
+            bare, ours = take_turns(group[:2], "step", 150)
+            steps.append((bare, ours / bare))
+            group[2].seconds("history")
+            bare, ours, history = take_turns(group, "empty", 50)
+            empties.append((ours - bare, history - bare))
+    ours, history = (median(column) * 1e9 for column in zip(*empties, strict=True))
+    baseline = "`_record_memory_history`"
+    yield Row("Added to `torch.empty` at 30 frames", ours, "ns", baseline, history, 0.33)
+    bare, ratio = map(median, zip(*steps, strict=True))
+    yield Row("A small training step", bare * ratio * 1e6, "µs", "no recorder", bare * 1e6, 1.02)
+
+
+def trace_size(work: Path) -> Iterator[Row]:
+    with torch_process(work, record=True) as process:
+
+        def megabytes_after(seconds: float) -> float:
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                process.seconds("step")
+            return sum(path.stat().st_size for path in work.glob("trace/*")) / 1e6
+
+        warm = megabytes_after(60)
+        hourly = (megabytes_after(120) - warm) * 30
+    yield Row("Trace of minutes 2 and 3 of training", hourly, "MB an hour", target=10)
