@@ -48,12 +48,22 @@ macro_rules! words {
     )*};
 }
 
+mod advice;
+mod assemble;
+mod findings;
 mod fold;
+mod growth;
+mod holdings;
 mod input;
+mod job;
+mod ledger;
+mod passes;
 mod report;
+mod rewrite;
 mod stack;
 pub mod words;
 
+pub use assemble::{analyse, list_runs};
 pub use fold::{Shared, Trace};
 pub use input::*;
 pub use report::*;

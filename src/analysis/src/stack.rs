@@ -267,6 +267,16 @@ impl Frame {
 }
 
 impl Stack {
+    /// A stack of one Python frame.
+    pub(crate) fn from_frame(frame: &Arc<Frame>) -> Self {
+        let mut stack = Self {
+            python: vec![Arc::clone(frame)],
+            ..Self::default()
+        };
+        stack.read();
+        stack
+    }
+
     /// Fills in `reading`.
     pub(crate) fn read(&mut self) {
         let python = |test: &dyn Fn(&Frame) -> bool| self.python.iter().any(|frame| test(frame));
@@ -357,6 +367,11 @@ impl Stack {
     /// The library that asked the driver, such as `NCCL`.
     pub fn library(&self) -> Option<&str> {
         self.reading.library.as_deref()
+    }
+
+    /// Whether it is of one of autograd's own threads, whose frames mean little to a user.
+    pub fn is_backward_thread(&self) -> bool {
+        self.reading.backward && self.python.is_empty()
     }
 
     /// The frame that stands for the stack: the innermost of the user's own, where there is one.

@@ -74,6 +74,7 @@ impl Trace {
         row.update(when, block.site_live, low, block.site_live, count);
         if allocated {
             usage.last_work = when;
+            usage.churn = usage.churn.max(block.frees);
             let python = |site| {
                 self.stack(site)
                     .is_some_and(|stack| !stack.python.is_empty())
@@ -97,6 +98,9 @@ impl Trace {
         for totals in sample.gpus {
             let usage = self.usage(totals.gpu);
             let old = &usage.totals;
+            if totals.allocations > old.allocations {
+                usage.churn = usage.churn.max(old.frees);
+            }
             if allocations(&totals) > allocations(old) || totals.launches > old.launches {
                 usage.spells += 1;
                 usage.last_work = when;

@@ -33,6 +33,8 @@ pub(crate) struct Usage {
     pub selected: Option<(u64, u32)>,
     /// How many samples showed new work here.
     pub spells: u64,
+    /// Frees that further allocations followed: the mark of a loop, not of set-up or tear-down.
+    pub churn: u64,
     /// How far the process had come when it last worked here.
     pub last_work: Progress,
     pub driver_peak: Option<Peak>,

@@ -1,0 +1,342 @@
+//! Why a stray context opens, and what to change. Refusals that strays cause give the same advice.
+
+use gpuwatch_trace::Ordinal;
+
+use crate::job::{Job, Proc, ProcId, opening_stack};
+use crate::rewrite::{self, load_to_cpu, replace};
+use crate::{Cause, Role, Site, Stack};
+
+/// A reason, a remedy, and code to paste if there is any.
+pub(crate) struct Advice {
+    pub why: String,
+    pub fix: String,
+    pub code: Option<String>,
+}
+
+impl Advice {
+    pub fn new(why: impl Into<String>, fix: impl Into<String>, code: Option<String>) -> Self {
+        Self {
+            why: why.into(),
+            fix: fix.into(),
+            code,
+        }
+    }
+}
+
+/// The text of a line, if it is surely the one that ran.
+pub(crate) fn source(site: Option<&Site>) -> Option<&str> {
+    site.filter(|site| !site.source_changed)?
+        .source
+        .as_deref()
+        .map(rewrite::code)
+}
+
+pub(crate) fn uses_torch(proc: &Proc) -> bool {
+    let in_torch = |stack: &Stack| {
+        stack
+            .python
+            .iter()
+            .any(|frame| frame.path().contains("torch/"))
+    };
+    proc.trace
+        .used()
+        .any(|(_, usage)| usage.totals.tensors.is_some())
+        || proc
+            .trace
+            .stacks()
+            .any(|stack| stack.grad.is_some() || in_torch(stack))
+}
+
+/// Python for the number of the GPU that the launcher means for a rank.
+fn local_rank(proc: &Proc) -> String {
+    let names = [
+        "LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "MPI_LOCALRANKID",
+        "SLURM_LOCALID",
+    ];
+    let states_it =
+        |name: &&str| proc.trace.var(name).and_then(|value| value.parse().ok()) == proc.local_rank;
+    match names
+        .into_iter()
+        .find(states_it)
+        .filter(|_| proc.local_rank.is_some())
+    {
+        Some(name) => format!("int(os.environ[\"{name}\"])"),
+        None => "rank".into(),
+    }
+}
+
+/// The line that makes a rank's own GPU the default one, if the rank runs PyTorch.
+pub(crate) fn set_device_by_rank(proc: &Proc) -> Option<String> {
+    uses_torch(proc).then(|| format!("torch.cuda.set_device({})", local_rank(proc)))
+}
+
+/// Python for the GPU that a process works on.
+fn own_device(proc: &Proc) -> String {
+    match proc.homes.as_deref() {
+        Some(&[home]) if proc.local_rank.or(proc.rank) == Some(home) => local_rank(proc),
+        Some(&[home]) if proc.role == Role::Main => home.to_string(),
+        _ => "device".into(),
+    }
+}
+
+/// Why a process opened a context on a GPU that is not its own.
+pub(crate) fn stray_cause(
+    proc: &Proc,
+    ordinal: Ordinal,
+    stack: Option<&Stack>,
+    tid: Option<u32>,
+) -> Cause {
+    let reading = stack.map(|stack| stack.reading.clone()).unwrap_or_default();
+    let homes = proc
+        .homes
+        .iter()
+        .flatten()
+        .filter_map(|home| proc.trace.gpus.get(home));
+    let choosers: Vec<u32> = homes
+        .filter_map(|usage| Some(usage.opening.as_ref()?.tid))
+        .collect();
+    // Where the whole program runs inside an import, the import explains nothing.
+    let outermost = |stack: &Stack| {
+        let place = stack
+            .python
+            .iter()
+            .position(|frame| frame.path().contains("importlib._bootstrap"));
+        place.and_then(|place| stack.python[..place].last()?.file.clone())
+    };
+    let work = proc
+        .trace
+        .stack(proc.trace.last_site)
+        .filter(|_| proc.launches() > 0);
+    let at_home = proc
+        .homes
+        .iter()
+        .flatten()
+        .filter_map(|home| opening_stack(proc, proc.trace.gpus.get(home)?));
+    let same_import = |other: &std::sync::Arc<Stack>| outermost(other) == stack.and_then(outermost);
+    let all_in_import = work.is_some_and(same_import) && at_home.into_iter().any(same_import);
+    if proc.workless {
+        Cause::HelperProcess
+    } else if reading.collective {
+        // Collectives of objects unpickle tensors, and no checkpoint is to blame.
+        Cause::Collective
+    } else if reading.deserialiser {
+        Cause::CheckpointLoad
+    } else if reading.empty_cache {
+        Cause::EmptyCache
+    } else if reading.importing && !all_in_import {
+        Cause::ImportTime
+    } else if ordinal != 0 {
+        Cause::Unknown
+    } else if tid.is_some_and(|tid| !choosers.is_empty() && !choosers.contains(&tid)) {
+        Cause::ThreadDefaultDevice
+    } else {
+        Cause::DefaultDevice
+    }
+}
+
+/// Loading a checkpoint to the CPU: the user's own line if it can be rewritten, else the call.
+pub(crate) fn load_on_cpu(stack: Option<&Stack>, site: Option<&Site>) -> Option<String> {
+    let within = |part: &str| {
+        stack.is_some_and(|s| {
+            s.python
+                .iter()
+                .chain(&s.native)
+                .any(|f| f.path().contains(part))
+        })
+    };
+    source(site).and_then(load_to_cpu).or_else(|| {
+        if within("safetensors") {
+            Some("load_file(path, device=\"cpu\")".into())
+        } else {
+            within("torch/serialization.py")
+                .then(|| "torch.load(path, map_location=\"cpu\")".into())
+        }
+    })
+}
+
+fn checkpoint(stack: Option<&Stack>, site: Option<&Site>, gpu: &str) -> Advice {
+    let frames = stack.map_or(&[][..], |stack| &stack.python);
+    let line = source(site).unwrap_or("");
+    let mapped = line.contains("map_location")
+        || frames
+            .iter()
+            .any(|frame| frame.name() == "restore_location");
+    let plain_cuda = ["\"cuda\"", "'cuda'", "=\"cuda:0\"", "='cuda:0'"]
+        .iter()
+        .any(|name| line.contains(name));
+    let code = load_on_cpu(stack, site);
+    let to_cpu = "load to the CPU; load_state_dict then copies to the right GPU";
+    if frames
+        .iter()
+        .any(|frame| frame.name() == "_load_from_bytes")
+    {
+        let why = "a pickled tensor returns to the GPU that it was pickled from";
+        Advice::new(
+            why,
+            "move tensors to the CPU with .cpu() before they are pickled",
+            None,
+        )
+    } else if plain_cuda && !line.contains('{') {
+        Advice::new(
+            format!("the load names the default device, which is {gpu} in every process"),
+            to_cpu,
+            code,
+        )
+    } else if mapped {
+        let why = format!(
+            "map_location does not send these tensors to the rank's own GPU: a map leaves every \
+             device that it does not name where it was, here on {gpu}"
+        );
+        Advice::new(why, format!("the map missed {gpu}, so {to_cpu}"), code)
+    } else if frames
+        .iter()
+        .any(|frame| frame.path().contains("serialization.py"))
+    {
+        Advice::new(
+            "the checkpoint's tensors return to the GPU that they were saved from",
+            to_cpu,
+            code,
+        )
+    } else {
+        Advice::new(
+            format!("the loader was left to choose a device, and chose {gpu}"),
+            to_cpu,
+            code,
+        )
+    }
+}
+
+fn thread(stack: Option<&Stack>, set_device: Option<String>) -> Advice {
+    let name = stack.and_then(|stack| stack.thread.as_deref());
+    let native = stack
+        .filter(|stack| stack.python.is_empty())
+        .and_then(Stack::library);
+    let mut thread = match name {
+        _ if stack.is_some_and(|stack| stack.main_thread) => "the main thread".into(),
+        Some(name) => format!("thread \"{name}\""),
+        None => "this thread".into(),
+    };
+    if let Some(library) = native {
+        thread = format!("{thread} of {library}");
+    }
+    let why = format!(
+        "each thread has its own current device, which starts as 0, and {thread} never set it"
+    );
+    let narrow = "give each rank only its own GPU with CUDA_VISIBLE_DEVICES";
+    match native {
+        _ if name == Some("pt_data_pin") => Advice::new(
+            why,
+            "set the device before the DataLoader is iterated, so that its pinning thread takes it over",
+            set_device,
+        ),
+        Some(library) => Advice::new(
+            why,
+            format!("have {library} call cudaSetDevice on that thread first, or {narrow}"),
+            None,
+        ),
+        None => Advice::new(why, "set the device first thing in that thread", set_device),
+    }
+}
+
+/// The advice for a stray context.
+pub(crate) fn for_stray(
+    job: &Job,
+    id: ProcId,
+    gpu: &str,
+    cause: Cause,
+    stack: Option<&Stack>,
+    site: Option<&Site>,
+) -> Advice {
+    let proc = &job[id];
+    let device = own_device(proc);
+    let set_device = uses_torch(proc).then(|| format!("torch.cuda.set_device({device})"));
+    let line = source(site).unwrap_or("");
+    let first = "set the device before this line, at the start of the process";
+    let called = |name: &str| {
+        stack.is_some_and(|stack| stack.python.iter().any(|frame| frame.name().contains(name)))
+    };
+    match cause {
+        Cause::CheckpointLoad => checkpoint(stack, site, gpu),
+        Cause::ThreadDefaultDevice => thread(stack, set_device),
+        Cause::HelperProcess => Advice::new(
+            "this call starts CUDA in a process that runs next to nothing on a GPU, and the context stays until the process ends",
+            "keep this call out of that process, or hide the GPUs from it before it first uses CUDA",
+            stack
+                .filter(|stack| !stack.python.is_empty())
+                .map(|_| "os.environ[\"CUDA_VISIBLE_DEVICES\"] = \"\"".into()),
+        ),
+        Cause::ImportTime => {
+            let on_cpu = [
+                (".cuda()", ""),
+                (".to(\"cuda\")", ""),
+                (".to('cuda')", ""),
+                ("device=\"cuda\"", "device=\"cpu\""),
+                ("device='cuda'", "device='cpu'"),
+            ];
+            let why = "this line runs while its module is imported, before the process has chosen its GPU";
+            match replace(line, &on_cpu) {
+                Some(code) => Advice::new(
+                    why,
+                    "create it on the CPU, and move it to the GPU where it is used",
+                    Some(code),
+                ),
+                None => Advice::new(
+                    why,
+                    "move this call into a function, or set the device before the import",
+                    set_device,
+                ),
+            }
+        }
+        Cause::EmptyCache => Advice::new(
+            "emptying the cache uses the current device, which is 0 until one is set",
+            first,
+            set_device,
+        ),
+        Cause::Collective
+            if called("_object") && stack.is_some_and(|stack| stack.reading.deserialiser) =>
+        {
+            Advice::new(
+                "a collective of objects pickles GPU tensors, and every receiver rebuilds them on the sender's GPU",
+                "move the tensors to the CPU with .cpu() before this call, or send them with a collective of tensors such as all_gather",
+                None,
+            )
+        }
+        Cause::Collective => Advice::new(
+            "the collective uses the current device, which is 0 until one is set",
+            "set the device before init_process_group and any collective",
+            set_device,
+        ),
+        Cause::DefaultDevice => {
+            let (named, call) = (
+                format!("torch.device(\"cuda\", {device})"),
+                format!(".cuda({device})"),
+            );
+            match replace(
+                line,
+                &[
+                    ("\"cuda:0\"", &named),
+                    ("'cuda:0'", &named),
+                    (".cuda(0)", &call),
+                ],
+            ) {
+                Some(code) => Advice::new(
+                    "this line names device 0 in every process",
+                    "name the process's own GPU",
+                    Some(code),
+                ),
+                None => Advice::new(
+                    "a call that names no device uses the current one, which is 0 until another is set",
+                    first,
+                    set_device,
+                ),
+            }
+        }
+        _ => Advice::new(
+            "the trace does not show why this call chose that GPU",
+            "check which device this line uses; if it is meant, accept it with --allow stray-context:unknown",
+            None,
+        ),
+    }
+}

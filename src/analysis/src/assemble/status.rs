@@ -1,0 +1,249 @@
+//! How a run stands, and how much of it the traces show.
+
+use std::collections::BTreeMap;
+
+use gpuwatch_trace::Gap;
+
+use crate::findings::missing;
+use crate::job::{Job, Proc, ProcId};
+use crate::words::{self, bytes, count, duration, numbered};
+use crate::{Coverage, End, Hang, Outcome};
+
+/// The ranks of an attempt or, if none left a trace, whoever did.
+fn principals(job: &Job, members: &[ProcId]) -> Vec<ProcId> {
+    let workers: Vec<ProcId> = members
+        .iter()
+        .copied()
+        .filter(|&id| job[id].is_worker())
+        .collect();
+    if workers.is_empty() {
+        members.to_vec()
+    } else {
+        workers
+    }
+}
+
+pub(super) fn outcome(job: &Job, members: &[ProcId]) -> (Outcome, String) {
+    let all = principals(job, members);
+    let those = |test: &dyn Fn(&Proc) -> bool| {
+        all.iter()
+            .copied()
+            .filter(|&id| test(&job[id]))
+            .collect::<Vec<_>>()
+    };
+    let who = |ids: &[ProcId]| match ids
+        .iter()
+        .map(|&id| job[id].rank)
+        .collect::<Option<Vec<u32>>>()
+    {
+        Some(ranks) => numbered("rank", ranks),
+        None => numbered("pid", ids.iter().map(|&id| job[id].pid())),
+    };
+    let (running, failed) = (
+        those(&|proc| proc.end == End::Running),
+        those(&|proc| proc.exited_badly()),
+    );
+    let (killed, unknown) = (
+        those(&|proc| proc.end == End::Killed),
+        those(&|proc| proc.end == End::Unknown),
+    );
+    let failure = match (failed.first().map(|&id| &job[id]), killed.as_slice()) {
+        (Some(first), _) if first.guard_aborted() => Some(format!(
+            "the guard stopped {}",
+            who(&those(&|proc| proc.guard_aborted()))
+        )),
+        (Some(first), _) => {
+            let alike = those(&|proc| proc.exited_badly() && proc.status() == first.status());
+            Some(format!(
+                "{} exited with status {}",
+                who(&alike),
+                first.status().unwrap_or(1)
+            ))
+        }
+        (None, []) => None,
+        (None, _) => Some(format!("{} ended without exiting", who(&killed))),
+    };
+    match failure {
+        Some(failure) if !running.is_empty() => (
+            Outcome::Running,
+            format!("{} still running; {failure}", who(&running)),
+        ),
+        Some(failure) => (Outcome::Failed, failure),
+        None if !running.is_empty() => (Outcome::Running, "still running".into()),
+        None if !unknown.is_empty() => (
+            Outcome::Unknown,
+            format!("the traces do not say how {} ended", who(&unknown)),
+        ),
+        None => (Outcome::Finished, "finished".into()),
+    }
+}
+
+fn gap(gap: Gap) -> &'static str {
+    match gap {
+        Gap::Unhooked => "some driver calls were not recorded",
+        Gap::PythonStacks => "Python stacks could not be read",
+        Gap::Nvml => {
+            "NVML did not answer, so contexts have no size and other jobs' processes are not seen"
+        }
+        Gap::Capacity => "the recorder's cap on sites or blocks was reached",
+        Gap::HistoryStopped => "history stopped early",
+        Gap::LinesLost => "lines were lost while the disk did not answer",
+        Gap::Stopped => "recording stopped early",
+        Gap::Other => "the recorder noted a gap",
+    }
+}
+
+pub(super) fn coverage(job: &Job) -> Coverage {
+    let plan = job.plan();
+    let last = &plan.attempts[plan.attempts.len() - 1];
+    let traces = || job.listed.iter().map(|&id| job[id].trace);
+    let missing = missing(job, last);
+    let mut complete = missing.is_empty() && last.iter().any(|&id| job[id].is_worker());
+    let mut gaps: BTreeMap<String, (Vec<ProcId>, &str)> = BTreeMap::new();
+    for &id in &job.listed {
+        let (proc, trace) = (&job[id], job[id].trace);
+        let mut note =
+            |what: String, detail| gaps.entry(what).or_insert((Vec::new(), detail)).0.push(id);
+        for (&what, detail) in &trace.gaps {
+            complete &= matches!(what, Gap::Nvml | Gap::PythonStacks);
+            note(
+                gap(what).into(),
+                if what == Gap::Nvml {
+                    ""
+                } else {
+                    detail.as_str()
+                },
+            );
+        }
+        let forked = trace
+            .header
+            .forked_from
+            .as_ref()
+            .is_some_and(|from| from.initialised);
+        if let Some(init) = trace
+            .init
+            .as_ref()
+            .filter(|init| init.result != 0 && !forked && proc.is_worker())
+        {
+            note(format!("CUDA did not start (error {})", init.result), "");
+        }
+        if trace.off_gpu.totals.peak > 0 {
+            note(
+                format!(
+                    "the driver did not say which GPU held {}",
+                    bytes(trace.off_gpu.totals.peak)
+                ),
+                "",
+            );
+        }
+        if proc.observed.cut {
+            complete = false;
+        }
+    }
+    let sentence = |(what, (ids, detail)): (String, (Vec<ProcId>, &str))| {
+        let detail = if detail.is_empty() {
+            String::new()
+        } else {
+            format!(" ({})", words::shorten(detail, 200))
+        };
+        let whom = if ids.len() == job.listed.len() {
+            String::new()
+        } else {
+            format!(" in {}", job.who(&ids))
+        };
+        format!("{what}{whom}{detail}")
+    };
+    Coverage {
+        ranks_traced: last.iter().filter(|&&id| job[id].rank.is_some()).count(),
+        tensors: traces().any(|trace| {
+            trace
+                .used()
+                .any(|(_, usage)| usage.totals.tensors.is_some())
+        }),
+        python_stacks: traces().any(|trace| trace.stacks().any(|stack| !stack.python.is_empty())),
+        nvml: traces().any(|trace| trace.nvml_answered),
+        complete,
+        gaps: gaps.into_iter().map(sentence).collect(),
+    }
+}
+
+pub(super) fn hang(job: &Job) -> Option<Hang> {
+    let plan = job.plan();
+    let last = &plan.attempts[plan.attempts.len() - 1];
+    let workers: Vec<ProcId> = last
+        .iter()
+        .copied()
+        .filter(|&id| job[id].is_worker())
+        .collect();
+    let alive: Vec<ProcId> = workers
+        .iter()
+        .copied()
+        .filter(|&id| job[id].end == End::Running)
+        .collect();
+    let idle_us = alive.iter().map(|&id| job[id].idle_us()).min()??;
+    let has = if alive.len() == 1 { "has" } else { "have" };
+    let summary = format!(
+        "{} {has} not used a GPU for {} or more",
+        job.who(&alive),
+        duration(idle_us)
+    );
+    let mut owners: BTreeMap<usize, Vec<ProcId>> = BTreeMap::new();
+    for &id in &workers {
+        let proc = &job[id];
+        proc.homes
+            .iter()
+            .flatten()
+            .for_each(|home| owners.entry(proc.gpus[home]).or_default().push(id));
+    }
+    owners.retain(|_, ranks| ranks.len() > 1);
+    let homeless: Vec<ProcId> = workers
+        .iter()
+        .copied()
+        .filter(|&id| job[id].homes.as_ref().is_none_or(Vec::is_empty))
+        .collect();
+    let missing = missing(job, last);
+    let (mapping_ok, mapping) = if !owners.is_empty() {
+        let ranks: Vec<ProcId> = owners.values().flatten().copied().collect();
+        let shared = format!(
+            "{} share {}",
+            job.who(&ranks),
+            job.gpu_names(owners.keys().copied())
+        );
+        (
+            Some(false),
+            format!("the mapping of ranks to GPUs may be the cause: {shared}"),
+        )
+    } else if !missing.is_empty() {
+        let untraced = count(missing.len(), "rank");
+        (
+            None,
+            format!(
+                "the traced ranks each have their own GPU, but {untraced} left no trace, and may be what they wait for"
+            ),
+        )
+    } else if !homeless.is_empty() {
+        (
+            None,
+            format!(
+                "the traces cannot tell whether the mapping is the cause: no GPU is known for {}",
+                job.who(&homeless)
+            ),
+        )
+    } else if workers.len() == 1 {
+        (
+            Some(true),
+            "it is the job's only working process, so the mapping is not the cause".into(),
+        )
+    } else {
+        (
+            Some(true),
+            "each rank has its own GPU, so the mapping is not the cause".into(),
+        )
+    };
+    Some(Hang {
+        idle_us,
+        mapping_ok,
+        summary,
+        mapping,
+    })
+}

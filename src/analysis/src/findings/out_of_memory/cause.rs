@@ -1,0 +1,186 @@
+//! Chooses the cause of a refusal from its ledger.
+
+use gpuwatch_trace::{Kind, Ordinal};
+
+use crate::findings::Scope;
+use crate::fold::Refused;
+use crate::growth::{Climb, climbs};
+use crate::job::ProcId;
+use crate::ledger::Account;
+use crate::passes::{Untrained, untrained};
+use crate::words::{MIB, SECOND};
+use crate::{Cause, RowKind};
+
+/// The most that a context of unknown size is allowed to explain.
+const UNSIZED_CONTEXT: u64 = 600 * MIB;
+
+pub(super) struct Diagnosis<'a> {
+    pub cause: Cause,
+    /// The bytes that the cause accounts for.
+    pub bytes: Option<u64>,
+    /// Other causes that account for a twentieth of the GPU, the largest first.
+    pub contributing: Vec<(Cause, u64)>,
+    pub climbs: Vec<Climb<'a>>,
+    pub untrained: Option<Untrained<'a>>,
+    /// What the process itself held, its context included.
+    pub own: u64,
+}
+
+/// Whether a limit, and not a full GPU, refused the request.
+fn hit_a_cap(
+    scope: Scope,
+    id: ProcId,
+    ordinal: Ordinal,
+    refused: &Refused,
+    account: &Account,
+) -> bool {
+    let (record, proc) = (&refused.record, &scope[id]);
+    let Some(spare) = account.free.and_then(|free| free.checked_sub(record.bytes)) else {
+        return false;
+    };
+    if record.kind == Kind::Tensor && !refused.driver_refused {
+        return true;
+    }
+    // The driver rounds requests up, and another process may have let go just after the refusal.
+    let now = proc.first() + record.t;
+    let others = scope.gpus[proc.gpus[&ordinal]]
+        .users
+        .iter()
+        .filter(|user| user.0 != id);
+    let released = others.map(|&(other, ordinal)| {
+        let other = &scope[other];
+        let (t, timeline) = (
+            now.saturating_sub(other.first()),
+            &other.trace.gpus[&ordinal].timeline,
+        );
+        let gone = other.last_known() < now + SECOND / 10;
+        let left = if gone {
+            0
+        } else {
+            timeline.live_at(t + SECOND / 10)
+        };
+        let lately = other.last_possible().saturating_add(SECOND / 2) >= now;
+        if lately {
+            timeline
+                .high_between(t.saturating_sub(SECOND / 2), t)
+                .saturating_sub(left)
+        } else {
+            0
+        }
+    });
+    let margin = (account.ledger.total_bytes.unwrap_or(0) / 50).max(32 * MIB);
+    spare >= margin + released.sum::<u64>()
+}
+
+pub(super) fn diagnose<'a>(
+    scope: Scope<'_, 'a>,
+    id: ProcId,
+    ordinal: Ordinal,
+    refused: &'a Refused,
+    account: &Account,
+) -> Diagnosis<'a> {
+    let trace = scope[id].trace;
+    let (usage, record) = (&*trace.gpus[&ordinal], &refused.record);
+    let total = account.ledger.total_bytes;
+    let own_kinds = [
+        RowKind::Tensors,
+        RowKind::Allocations,
+        RowKind::Cache,
+        RowKind::Library,
+        RowKind::Context,
+    ];
+    let own: u64 = own_kinds.iter().map(|&kind| account.sum(kind)).sum();
+
+    let untrained =
+        untrained(trace, usage, refused).filter(|pass| pass.retained >= total.unwrap_or(own) / 50);
+    let held_then = |climb: &Climb| {
+        refused
+            .rows
+            .iter()
+            .find(|row| row.0 == climb.key)
+            .map_or(0, |row| row.1)
+    };
+    let mut climbs = climbs(trace, usage, refused.when, true);
+    // What an evaluation piles up for want of `no_grad` is not a leak of the training loop.
+    let evaluated = |climb: &Climb| {
+        untrained
+            .as_ref()
+            .is_some_and(|pass| pass.apart && pass.rows.contains(&climb.key))
+    };
+    climbs.retain(|climb| {
+        !matches!(climb.key.0, Kind::Imported | Kind::Managed) && !evaluated(climb)
+    });
+    climbs
+        .iter_mut()
+        .for_each(|climb| climb.gained = climb.gained.min(held_then(climb)));
+
+    let holders = account.ledger.holders.iter();
+    let loaded = holders.filter(|h| {
+        h.stack
+            .as_ref()
+            .is_some_and(|s| s.reading.deserialiser && !s.reading.collective)
+    });
+    // Where tensors are not seen, the only cache is a pool's, and only its own requests can use it.
+    let from_framework = matches!(record.kind, Kind::Tensor | Kind::Pool)
+        || crate::holdings::is_segment(trace, usage, (record.kind, record.site))
+            && trace
+                .stack(record.site)
+                .is_some_and(|stack| stack.library().is_some());
+    let cache = if from_framework {
+        Cause::Fragmentation
+    } else {
+        Cause::CacheStarvesLibrary
+    };
+    let mut shares = vec![
+        (Cause::OutsideProcess, account.sum(RowKind::OutsideProcess)),
+        (Cause::OtherRanks, account.sum(RowKind::JobProcess)),
+        (
+            Cause::CheckpointLoad,
+            loaded.map(|holder| holder.bytes).sum(),
+        ),
+        (Cause::Growth, climbs.iter().map(|climb| climb.gained).sum()),
+        (cache, account.sum(RowKind::Cache)),
+    ];
+    let twentieth = total.unwrap_or(own) / 20;
+    shares.retain(|&(_, bytes)| bytes > 0 && bytes >= twentieth);
+    shares.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+
+    let would_fit = |bytes: u64| bytes.saturating_add(account.free.unwrap_or(0)) >= record.bytes;
+    let unexplained = account
+        .sum(RowKind::Unexplained)
+        .saturating_sub(account.unsized_contexts * UNSIZED_CONTEXT);
+    let mystery =
+        Some(unexplained).filter(|&bytes| bytes > 0 && bytes >= twentieth && would_fit(bytes));
+    let best = shares.first().copied().filter(|&(_, bytes)| {
+        would_fit(bytes) && Some(bytes) >= mystery.filter(|_| account.free.is_some())
+    });
+    let together = shares.iter().map(|share| share.1).sum();
+    let (cause, bytes) = if total.is_some_and(|total| record.bytes > total) {
+        shares.clear();
+        (Cause::TooLarge, None)
+    } else if hit_a_cap(scope, id, ordinal, refused, account) {
+        shares.retain(|share| !matches!(share.0, Cause::OutsideProcess | Cause::OtherRanks));
+        (Cause::MemoryCap, None)
+    } else if let Some((cause, bytes)) = best {
+        shares.remove(0);
+        (cause, Some(bytes))
+    } else if mystery.is_some() || total.is_none() {
+        (Cause::Unknown, mystery)
+    } else if let Some(pass) = &untrained {
+        (Cause::RetainedActivations, Some(pass.retained))
+    } else if shares.len() > 1 && would_fit(together)
+        || account.free > Some(record.bytes.saturating_add(twentieth))
+    {
+        (Cause::Unknown, None)
+    } else {
+        (Cause::WorkingSet, Some(own))
+    };
+    Diagnosis {
+        cause,
+        bytes,
+        contributing: shares,
+        climbs,
+        untrained,
+        own,
+    }
+}

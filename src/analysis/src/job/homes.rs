@@ -1,0 +1,372 @@
+//! Finds the GPUs that each process is meant to work on.
+//!
+//! Each process starts with every GPU that it used. Evidence then rules GPUs out, the strongest
+//! first, and never the last one: where it launches work, what opened each context, where it
+//! allocates in a loop, what the other ranks chose, and last of all `LOCAL_RANK`. Size alone never
+//! rules a GPU out.
+
+use foldhash::HashMap;
+use gpuwatch_trace::Ordinal;
+
+use super::{GpuId, Proc, ProcId};
+use crate::fold::Usage;
+use crate::words::MIB;
+use crate::{Role, Stack, Standing};
+
+/// This many launches, or turns of an allocation loop, are work and not set-up.
+const WORK: u64 = 8;
+/// Less than this beside an import is the importer's bookkeeping.
+const SCRAPS: u64 = 64 * MIB;
+
+/// A GPU that may be a process's home.
+#[derive(Clone, Copy)]
+struct Candidate<'a> {
+    ordinal: Ordinal,
+    gpu: GpuId,
+    usage: &'a Usage,
+    launches: u64,
+    /// Its context was opened by a call that is known to pick the wrong GPU.
+    suspect: bool,
+    /// The process worked here again and again, into the later half of its life.
+    sustained: bool,
+    /// It is the GPU that `LOCAL_RANK` names.
+    by_local_rank: bool,
+}
+
+struct Case<'a> {
+    id: ProcId,
+    is_rank: bool,
+    /// Whether it launched enough to show where it works.
+    strong: bool,
+    candidates: Vec<Candidate<'a>>,
+    unsure: bool,
+}
+
+impl<'a> Case<'a> {
+    /// Rules out candidates, unless that would leave none.
+    fn rule_out(&mut self, test: impl Fn(&Candidate<'a>) -> bool) {
+        if !self.candidates.iter().all(&test) {
+            self.candidates.retain(|candidate| !test(candidate));
+        }
+    }
+
+    fn most(&self, figure: impl Fn(&Candidate<'a>) -> u64) -> u64 {
+        self.candidates.iter().map(figure).max().unwrap_or(0)
+    }
+}
+
+pub(crate) fn opening_stack<'a>(
+    proc: &Proc<'a>,
+    usage: &Usage,
+) -> Option<&'a std::sync::Arc<Stack>> {
+    proc.trace.stack(usage.opening.as_ref()?.site)
+}
+
+fn is_import(proc: &Proc, usage: &Usage) -> bool {
+    let loaded = opening_stack(proc, usage).is_some_and(|stack| stack.reading.deserialiser);
+    usage.totals.imports > 0 && (usage.totals.peak < SCRAPS || !loaded)
+}
+
+fn candidates<'a>(proc: &Proc<'a>) -> Vec<Candidate<'a>> {
+    let stacks = || {
+        proc.trace
+            .used()
+            .filter_map(|(_, usage)| opening_stack(proc, usage))
+    };
+    let main_thread_chose = stacks().any(|stack| stack.main_thread);
+    let all = proc.trace.used().map(|(ordinal, usage)| {
+        let suspect = opening_stack(proc, usage).is_some_and(|stack| {
+            let reading = &stack.reading;
+            let by_default = reading.importing || main_thread_chose && !stack.main_thread;
+            reading.deserialiser
+                || reading.collective
+                || reading.empty_cache
+                || by_default && ordinal == 0
+        });
+        Candidate {
+            ordinal,
+            gpu: proc.gpus[&ordinal],
+            usage,
+            launches: usage.totals.launches,
+            suspect,
+            sustained: usage.spells >= 3
+                && usage.totals.launches >= WORK / 2
+                && usage.last_work.work() >= proc.trace.progress.work() / 2,
+            by_local_rank: proc.local_rank == Some(ordinal),
+        }
+    });
+    all.collect()
+}
+
+/// How many ranks still have each GPU as a candidate, and how many as their only one.
+fn tally(cases: &[Case]) -> HashMap<GpuId, (usize, usize)> {
+    let mut tally: HashMap<GpuId, (usize, usize)> = HashMap::default();
+    for case in cases.iter().filter(|case| case.is_rank) {
+        for candidate in &case.candidates {
+            let counts = tally.entry(candidate.gpu).or_default();
+            *counts = (
+                counts.0 + 1,
+                counts.1 + usize::from(case.candidates.len() == 1),
+            );
+        }
+    }
+    tally
+}
+
+/// What a process's own trace says. `shared` tells whether another rank used a GPU at all.
+fn weigh_own(case: &mut Case, proc: &Proc, shared: impl Fn(GpuId) -> bool) {
+    case.rule_out(|c| c.launches == 0 && is_import(proc, c.usage) && c.usage.totals.peak < SCRAPS);
+    let (launches, bytes) = (
+        case.most(|c| c.launches),
+        case.most(|c| c.usage.totals.peak),
+    );
+    let large = |c: &Candidate| c.usage.totals.peak >= bytes / 4 && c.usage.totals.peak >= SCRAPS;
+    case.strong = launches >= WORK;
+    if case.strong {
+        let busiest_is_default = (case.candidates.iter())
+            .any(|c| c.launches == launches && c.ordinal == 0 && shared(c.gpu));
+        case.rule_out(|c| {
+            // A stage of a split model may launch little, and so may a rank's own GPU if most of
+            // its tensors land on the default one.
+            let stage = large(c)
+                && !c.suspect
+                && !shared(c.gpu)
+                && c.launches >= 2
+                && proc.role == Role::Main;
+            let neglected =
+                c.by_local_rank && busiest_is_default && !shared(c.gpu) && c.launches > 0;
+            c.launches < launches / 4 && !c.sustained && !stage && !neglected
+        });
+        return;
+    }
+    // A model that is being loaded onto many GPUs has a suspect context on each.
+    let spread = case
+        .candidates
+        .iter()
+        .filter(|c| large(c) && c.suspect && !shared(c.gpu))
+        .count()
+        > 1;
+    case.rule_out(|c| c.suspect && (shared(c.gpu) || c.ordinal == 0 && !spread));
+    if case.most(|c| c.launches) >= 2 {
+        case.rule_out(|c| c.launches == 0 && (shared(c.gpu) || !large(c)));
+    }
+    let churn = case.most(|c| c.usage.churn);
+    if churn >= WORK {
+        case.rule_out(|c| {
+            c.usage.churn < churn / WORK
+                && c.launches == 0
+                && (shared(c.gpu) || c.ordinal == 0 || !large(c))
+        });
+    }
+}
+
+/// What the other ranks chose.
+fn weigh_peers(cases: &mut [Case]) {
+    for _ in 0..3 {
+        let tally = tally(cases);
+        for case in cases
+            .iter_mut()
+            .filter(|case| case.is_rank && case.candidates.len() > 1)
+        {
+            let (strong, launches) = (case.strong, case.most(|c| c.launches));
+            // Steady work on another rank's GPU can be meant, but not on the default one.
+            let doubtful =
+                |c: &Candidate| !strong || c.ordinal == 0 || c.suspect || c.launches < launches / 2;
+            case.rule_out(|c| tally[&c.gpu].1 > 0 && doubtful(c));
+            if case
+                .candidates
+                .iter()
+                .any(|c| tally[&c.gpu].0 == 1 && c.usage.activity() > 0)
+            {
+                case.rule_out(|c| {
+                    let lesser =
+                        !strong || c.launches < launches / 2 && (c.ordinal == 0 || c.suspect);
+                    tally[&c.gpu].0 > 1
+                        && lesser
+                        && (c.ordinal == 0 || c.suspect || tally[&c.gpu].0 > 2)
+                });
+            }
+        }
+    }
+}
+
+/// Settles a process that has launched little, and still has several candidates.
+fn weigh_weak(case: &mut Case, peers_have_one_home: bool) {
+    case.rule_out(|c| c.usage.activity() == 0);
+    let bytes = case.most(|c| c.usage.totals.peak);
+    let balanced = case
+        .candidates
+        .iter()
+        .all(|c| c.usage.totals.peak >= bytes / 8);
+    if case.candidates.len() == 1 || balanced && !peers_have_one_home {
+        return;
+    }
+    // `LOCAL_RANK` counts only where the process's latest deed agrees with it.
+    let latest = |c: &&Candidate| (c.usage.last_work.work(), c.usage.selected);
+    let agrees = case
+        .candidates
+        .iter()
+        .max_by_key(latest)
+        .is_some_and(|c| c.by_local_rank);
+    let or_default = case
+        .candidates
+        .iter()
+        .all(|c| c.by_local_rank || c.ordinal == 0)
+        && case
+            .candidates
+            .iter()
+            .any(|c| c.by_local_rank && c.ordinal != 0);
+    if agrees && peers_have_one_home || or_default {
+        case.rule_out(|c| !c.by_local_rank);
+    } else {
+        case.unsure = true;
+    }
+}
+
+/// Sets `homes` and `standings` for one attempt.
+pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
+    let working = members.iter().filter(|&&id| !procs[id].workless);
+    let mut cases: Vec<Case> = working
+        .map(|&id| Case {
+            id,
+            is_rank: procs[id].is_worker(),
+            strong: false,
+            candidates: candidates(&procs[id]),
+            unsure: false,
+        })
+        .collect();
+    let users = tally(&cases);
+    for case in cases.iter_mut().filter(|case| case.candidates.len() > 1) {
+        let own = usize::from(case.is_rank);
+        weigh_own(case, &procs[case.id], |gpu| {
+            users.get(&gpu).is_some_and(|counts| counts.0 > own)
+        });
+    }
+    weigh_peers(&mut cases);
+    let ranks = cases.iter().filter(|case| case.is_rank);
+    let settled = ranks
+        .clone()
+        .filter(|case| case.candidates.len() == 1)
+        .count();
+    let peers_have_one_home = settled > 0 && settled * 2 >= ranks.count();
+    for case in cases
+        .iter_mut()
+        .filter(|case| !case.strong && case.candidates.len() > 1)
+    {
+        weigh_weak(case, peers_have_one_home && case.is_rank);
+    }
+    let homes = tally(&cases);
+    for case in &cases {
+        let proc = &mut procs[case.id];
+        let mut ordinals: Vec<Ordinal> = case.candidates.iter().map(|c| c.ordinal).collect();
+        // A rank can be stopped by its stray before it has come to use its own GPU.
+        if let ([only], Some(local)) = (case.candidates.as_slice(), proc.local_rank)
+            && only.suspect
+            && only.launches < WORK
+            && only.ordinal == 0
+            && homes.get(&only.gpu).is_some_and(|counts| counts.0 > 1)
+            && proc
+                .gpus
+                .get(&local)
+                .is_some_and(|gpu| !users.contains_key(gpu))
+        {
+            ordinals = vec![local];
+        }
+        let mut open = ordinals.clone();
+        if proc.role == Role::Main {
+            open.extend(stores(proc, &ordinals));
+        }
+        proc.standings = (proc.trace.used())
+            .map(|(ordinal, usage)| {
+                let standing = match (ordinals.contains(&ordinal), open.contains(&ordinal)) {
+                    (true, _) if !case.unsure => Standing::Home,
+                    (_, true) => Standing::Unknown,
+                    _ => away(proc, ordinal, usage),
+                };
+                (ordinal, standing)
+            })
+            .collect();
+        proc.homes = (!case.unsure).then_some(ordinals);
+    }
+    let imported_from: foldhash::HashSet<GpuId> = (members.iter().map(|&id| &procs[id]))
+        .flat_map(|p| {
+            p.trace
+                .used()
+                .filter(|(_, usage)| usage.totals.imports > 0)
+                .map(|(o, _)| p.gpus[&o])
+        })
+        .collect();
+    for &id in members {
+        let proc = &mut procs[id];
+        if proc.workless {
+            let standing = |(ordinal, usage): (Ordinal, &Usage)| {
+                let exports = usage.totals.peak > 0 && imported_from.contains(&proc.gpus[&ordinal]);
+                let shares = exports || usage.totals.imports > 0;
+                (
+                    ordinal,
+                    if shares {
+                        Standing::Import
+                    } else {
+                        Standing::Stray
+                    },
+                )
+            };
+            proc.standings = proc.trace.used().map(standing).collect();
+        }
+    }
+}
+
+/// GPUs on which a lone process keeps much memory, by choice as far as can be seen, and runs nothing.
+fn stores(proc: &Proc, homes: &[Ordinal]) -> Vec<Ordinal> {
+    let all = candidates(proc);
+    let at_home = all
+        .iter()
+        .filter(|c| homes.contains(&c.ordinal))
+        .map(|c| c.usage.totals.peak)
+        .max();
+    let large = at_home.unwrap_or(0).max(4 * SCRAPS) / 4;
+    let kept = all
+        .iter()
+        .filter(|c| c.ordinal != 0 && !c.suspect && c.usage.totals.peak >= large);
+    kept.map(|c| c.ordinal).collect()
+}
+
+/// What a GPU is to a process whose home is elsewhere.
+fn away(proc: &Proc, ordinal: Ordinal, usage: &Usage) -> Standing {
+    if is_import(proc, usage) {
+        return Standing::Import;
+    }
+    let Some(opening) = usage.opening.as_ref().filter(|_| usage.activity() == 0) else {
+        return Standing::Stray;
+    };
+    // A copy between GPUs needs two that hold something.
+    let others = || {
+        proc.trace
+            .used()
+            .filter(|&(other, _)| other != ordinal)
+            .map(|(_, usage)| usage)
+    };
+    let earlier = |other: &&Usage| {
+        other
+            .opening
+            .as_ref()
+            .is_some_and(|first| first.t <= opening.t)
+    };
+    let holding = others()
+        .filter(earlier)
+        .filter(|other| other.allocations() > 0)
+        .count();
+    let copying = opening_stack(proc, usage).is_some_and(|stack| stack.reading.copying);
+    let line = |usage: &Usage| {
+        opening_stack(proc, usage)
+            .map(|stack| &stack.python)
+            .filter(|frames| !frames.is_empty())
+    };
+    let in_one_call = others()
+        .any(|other| other.activity() == 0 && line(other).is_some() && line(other) == line(usage));
+    if holding >= 2 && (copying || in_one_call) {
+        Standing::PeerCopy
+    } else {
+        Standing::Stray
+    }
+}

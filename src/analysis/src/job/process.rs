@@ -1,0 +1,300 @@
+//! Processes: where each ran, who its parent is, and how it ended.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use gpuwatch_trace::{Child, ExitWay, Gap, Ordinal};
+
+use super::claim::Claim;
+use crate::words::SECOND;
+use crate::{End, Input, Observed, Role, Standing, Trace};
+
+/// An index into [`super::Job::procs`].
+pub(crate) type ProcId = usize;
+
+/// A process of any run.
+pub(crate) struct Proc<'a> {
+    pub trace: &'a Trace,
+    pub observed: Observed,
+    /// Numbers boots. Processes of one machine share a clock and its GPUs.
+    pub machine: usize,
+    /// Numbers the host names of machines.
+    pub node: usize,
+    /// Its nearest ancestor with a trace, or the program that it was before `exec`.
+    pub parent: Option<ProcId>,
+    pub claim: Option<Claim>,
+    pub end: End,
+    /// What its parent collected.
+    pub wait: Option<&'a Child>,
+    pub run: usize,
+    /// Counts from 0; `None` for a process that spans its run's attempts.
+    pub attempt: Option<usize>,
+    /// Whether its rank, if any, is only inherited from a traced ancestor.
+    pub follower: bool,
+    pub role: Role,
+    pub rank: Option<u32>,
+    pub local_rank: Option<u32>,
+    pub rank_inferred: bool,
+    /// The rank that it is or serves.
+    pub serves: Option<u32>,
+    /// Whether it does no GPU work to speak of, though it is no rank.
+    pub workless: bool,
+    /// `None` if the evidence cannot tell.
+    pub homes: Option<Vec<Ordinal>>,
+    pub standings: BTreeMap<Ordinal, Standing>,
+    /// Its ordinals, as indices into the job's GPUs.
+    pub gpus: BTreeMap<Ordinal, usize>,
+    /// Its first line, on its run's clock.
+    pub offset_us: u64,
+}
+
+impl Proc<'_> {
+    pub fn pid(&self) -> u32 {
+        self.trace.header.pid
+    }
+
+    /// Its first line, on its machine's clock.
+    pub fn first(&self) -> u64 {
+        self.trace.header.boot_us
+    }
+
+    /// When it was started, on its machine's clock.
+    pub fn born(&self) -> u64 {
+        let ticks = self.trace.header.start_ticks;
+        ticks.map_or(self.first(), |ticks| {
+            ticks.saturating_mul(10_000).min(self.first())
+        })
+    }
+
+    /// Its last line, on its machine's clock.
+    pub fn last(&self) -> u64 {
+        self.first() + self.trace.progress.t
+    }
+
+    /// The latest that it can have been alive, on its machine's clock.
+    pub fn last_possible(&self) -> u64 {
+        match self.end {
+            End::Running => u64::MAX,
+            End::Exited => self.last(),
+            End::Killed | End::Unknown => self.last() + self.heartbeat_us(),
+        }
+    }
+
+    /// The latest that it is known to have been alive, on its machine's clock.
+    pub fn last_known(&self) -> u64 {
+        if self.end == End::Running {
+            u64::MAX
+        } else {
+            self.last()
+        }
+    }
+
+    pub fn heartbeat_us(&self) -> u64 {
+        self.trace
+            .header
+            .heartbeat_ms
+            .unwrap_or(5000)
+            .min(3_600_000)
+            * 1000
+    }
+
+    pub fn has_context(&self) -> bool {
+        self.trace.used().next().is_some()
+    }
+
+    /// Its allocations and launches.
+    pub fn activity(&self) -> u64 {
+        self.trace.used().map(|(_, usage)| usage.activity()).sum()
+    }
+
+    pub fn launches(&self) -> u64 {
+        self.trace.progress.launches
+    }
+
+    pub fn is_worker(&self) -> bool {
+        matches!(self.role, Role::Rank | Role::Main)
+    }
+
+    pub fn status(&self) -> Option<i32> {
+        let waited = self.wait.and_then(|child| child.status);
+        self.trace
+            .exit
+            .as_ref()
+            .and_then(|exit| exit.status)
+            .or(waited)
+    }
+
+    pub fn signal(&self) -> Option<i32> {
+        self.wait.and_then(|child| child.signal)
+    }
+
+    pub fn guard_aborted(&self) -> bool {
+        self.trace
+            .exit
+            .as_ref()
+            .is_some_and(|exit| exit.how == ExitWay::Guard)
+    }
+
+    /// Whether it ended itself in failure.
+    pub fn exited_badly(&self) -> bool {
+        self.end == End::Exited
+            && (self.status().is_some_and(|status| status != 0) || self.guard_aborted())
+    }
+
+    /// For how long it had done nothing on a GPU at its last line, if the recorder saw it idle.
+    pub fn idle_us(&self) -> Option<u64> {
+        let idle = self
+            .trace
+            .idle
+            .as_ref()
+            .filter(|_| self.end != End::Exited)?;
+        let unwritten = self
+            .observed
+            .file_age_us
+            .filter(|_| self.end == End::Running);
+        let now = self.trace.progress.t + unwritten.unwrap_or(0).min(self.heartbeat_us());
+        Some(now.saturating_sub(idle.since))
+    }
+
+    pub fn standing(&self, ordinal: Ordinal) -> Standing {
+        self.standings
+            .get(&ordinal)
+            .copied()
+            .unwrap_or(Standing::Unknown)
+    }
+}
+
+fn number<K: std::hash::Hash + Eq>(numbers: &mut HashMap<K, usize>, key: K) -> usize {
+    let next = numbers.len();
+    *numbers.entry(key).or_insert(next)
+}
+
+/// The processes of the inputs, by machine and in the order of their first lines.
+pub(super) fn gather<'a>(inputs: &[Input<'a>], now_unix_us: u64) -> Vec<Proc<'a>> {
+    let machine_of = |trace: &'a Trace| {
+        trace
+            .header
+            .boot_id
+            .as_deref()
+            .or(trace.header.host.as_deref())
+    };
+    let mut inputs = inputs.to_vec();
+    inputs.sort_by_key(|input| {
+        let header = &input.trace.header;
+        (
+            machine_of(input.trace),
+            header.boot_us,
+            header.pid,
+            &header.id,
+        )
+    });
+    let (mut machines, mut nodes) = (HashMap::default(), HashMap::default());
+    let mut procs: Vec<Proc> = (inputs.iter())
+        .map(|&Input { trace, observed }| {
+            let machine = number(&mut machines, machine_of(trace));
+            Proc {
+                trace,
+                observed,
+                machine,
+                node: number(&mut nodes, (machine, &trace.header.host)),
+                parent: None,
+                claim: Claim::of(trace),
+                end: End::Unknown,
+                wait: None,
+                run: 0,
+                attempt: None,
+                follower: false,
+                role: Role::Helper,
+                rank: None,
+                local_rank: None,
+                rank_inferred: false,
+                serves: None,
+                workless: false,
+                homes: Some(Vec::new()),
+                standings: BTreeMap::new(),
+                gpus: BTreeMap::new(),
+                offset_us: 0,
+            }
+        })
+        .collect();
+    link_parents(&mut procs);
+    let mut latest_line = vec![0; machines.len()];
+    for proc in &procs {
+        latest_line[proc.machine] = latest_line[proc.machine].max(proc.last());
+    }
+    for proc in &mut procs {
+        proc.end = end_of(proc, latest_line[proc.machine], now_unix_us);
+    }
+    procs
+}
+
+fn link_parents(procs: &mut [Proc]) {
+    let key = |proc: &Proc, pid, ticks| (proc.machine, proc.trace.header.pid_ns, pid, ticks);
+    let mut known = HashMap::default();
+    let mut before_exec = vec![None; procs.len()];
+    for (id, proc) in procs.iter().enumerate() {
+        let ticks = proc.trace.header.start_ticks;
+        before_exec[id] = known
+            .insert(key(proc, proc.pid(), ticks), id)
+            .filter(|_| ticks.is_some());
+    }
+    let by_id: HashMap<&str, ProcId> = (procs.iter().enumerate())
+        .map(|(id, proc)| (proc.trace.header.id.as_str(), id))
+        .collect();
+    for id in 0..procs.len() {
+        let proc = &procs[id];
+        let header = &proc.trace.header;
+        let forked = header
+            .forked_from
+            .as_ref()
+            .and_then(|from| by_id.get(from.id.as_str()));
+        let mut ancestors = header.ancestors.iter();
+        let ancestor = ancestors.find_map(|a| known.get(&key(proc, a.pid, a.start_ticks)));
+        let parent = before_exec[id].or(forked.or(ancestor).copied());
+        // A damaged trace must not make a process its own ancestor.
+        let mut line = std::iter::successors(parent, |&above| procs[above].parent);
+        let parent = parent.filter(|_| !line.any(|above| above == id));
+        let wait = parent.and_then(|parent| {
+            let parent = &procs[parent];
+            let same_pids = parent.trace.header.pid_ns == header.pid_ns;
+            parent.trace.host.children.iter().find(|child| {
+                let at = parent.first().saturating_add(child.t);
+                same_pids && child.pid == header.pid && at >= proc.first()
+            })
+        });
+        (procs[id].parent, procs[id].wait) = (parent, wait);
+    }
+}
+
+fn end_of(proc: &Proc, machine_latest: u64, now_unix_us: u64) -> End {
+    let (trace, observed) = (proc.trace, proc.observed);
+    if trace.exit.is_some() || proc.wait.is_some_and(|child| child.status.is_some()) {
+        return End::Exited;
+    }
+    if proc.signal().is_some() {
+        return End::Killed;
+    }
+    if observed.alive == Some(true) {
+        return End::Running;
+    }
+    if observed.cut || trace.gaps.contains_key(&Gap::Stopped) {
+        return End::Unknown;
+    }
+    if observed.alive == Some(false) {
+        return End::Killed;
+    }
+    if trace.header.heartbeat_ms.is_none() || trace.gaps.contains_key(&Gap::HistoryStopped) {
+        return End::Unknown;
+    }
+    // Silence must show on two clocks, as a file system and a node can each be wrong about the time.
+    let patience = (6 * proc.heartbeat_us()).max(30 * SECOND);
+    let by_own_clock = now_unix_us.saturating_sub(trace.header.unix_us + trace.progress.t);
+    let by_file = observed.file_age_us.map(|age| age > patience);
+    match (by_file, by_own_clock > patience) {
+        _ if machine_latest > proc.last() + 2 * patience => End::Killed,
+        (Some(true), true) => End::Killed,
+        (Some(true), false) if observed.file_age_us > Some(20 * patience) => End::Killed,
+        (Some(false), false) => End::Running,
+        _ => End::Unknown,
+    }
+}

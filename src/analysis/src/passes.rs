@@ -1,0 +1,132 @@
+//! Tells a forward pass that is trained on from one whose activations nothing will use.
+
+use std::sync::Arc;
+
+use gpuwatch_trace::Kind;
+
+use crate::fold::{Refused, RowKey, Usage};
+use crate::{Frame, Stack, Trace};
+
+/// A forward pass that records gradients, though no backward pass follows it.
+pub(crate) struct Untrained<'a> {
+    /// The user's call of the model.
+    pub caller: &'a Arc<Frame>,
+    /// What the pass held at the refusal.
+    pub retained: u64,
+    /// The rows that it had filled.
+    pub rows: Vec<RowKey>,
+    /// Whether training stood still while the pass ran.
+    pub apart: bool,
+    /// How often a backward pass had followed a training pass, at least.
+    pub trained_steps: u64,
+}
+
+/// The frames that lead to a forward pass: those outside the model, or else outside the last call.
+fn path(stack: &Stack) -> &[Arc<Frame>] {
+    let inner = stack.reading.module_call.or(stack
+        .reading
+        .user
+        .filter(|&user| user + 1 < stack.python.len()));
+    &stack.python[inner.map_or(0, |place| place + 1)..]
+}
+
+fn evaluates(frames: &[Arc<Frame>]) -> bool {
+    let is_word = |word: &str| {
+        matches!(word, "val" | "test")
+            || ["valid", "eval", "predict", "infer"]
+                .iter()
+                .any(|stem| word.starts_with(stem))
+    };
+    frames
+        .iter()
+        .any(|frame| frame.name().to_lowercase().split('_').any(is_word))
+}
+
+/// The pass that a refusal came in, if it is untrained while training elsewhere fitted.
+pub(crate) fn untrained<'a>(
+    trace: &'a Trace,
+    usage: &Usage,
+    refused: &Refused,
+) -> Option<Untrained<'a>> {
+    let stack = trace.stack(refused.record.site)?;
+    if stack.grad != Some(true)
+        || stack.reading.backward
+        || stack.reading.building
+        || stack.reading.deserialiser
+    {
+        return None;
+    }
+    let own = path(stack);
+    let caller = own.first()?;
+    let stacks = || {
+        usage
+            .rows
+            .iter()
+            .filter_map(|(key, row)| Some((key, row, trace.stack(key.1)?)))
+    };
+    let forward =
+        stacks().filter(|(_, _, stack)| !stack.reading.backward && !stack.python.is_empty());
+    let trained: Vec<_> = forward
+        .filter(|(_, row, _)| row.backward_frees > 0)
+        .collect();
+    let trained_steps = trained.iter().map(|(_, row, _)| row.allocations).min()?;
+    if trained_steps < 2
+        || trained
+            .iter()
+            .any(|(_, _, other)| other.python.ends_with(own))
+    {
+        return None;
+    }
+    // The same call of the model, reached another way, may be training with a larger batch.
+    let same_function = |a: &Frame, b: &Frame| (&a.file, &a.function) == (&b.file, &b.function);
+    let steps = stacks()
+        .filter(|(_, _, stack)| stack.reading.backward)
+        .filter_map(|(_, _, stack)| stack.user_frame());
+    let steps: Vec<_> = steps.collect();
+    let in_a_step = |frame: &Arc<Frame>| steps.iter().any(|step| same_function(step, frame));
+    let same_call = trained
+        .iter()
+        .any(|(_, _, other)| other.python.contains(caller));
+    let named = evaluates(own) && !trained.iter().any(|(_, _, other)| evaluates(path(other)));
+    let stepped_here = trained
+        .iter()
+        .any(|(_, _, other)| own.iter().any(|f| in_a_step(f) && other.python.contains(f)));
+    if !named && same_call && (steps.is_empty() || stepped_here) {
+        return None;
+    }
+    if stack.reading.module_call.is_none()
+        && !named
+        && !trained
+            .iter()
+            .any(|(_, _, other)| other.user_frame() == stack.user_frame())
+    {
+        return None;
+    }
+    let in_pass = |key: &RowKey| {
+        matches!(key.0, Kind::Tensor | Kind::Pool)
+            && trace
+                .stack(key.1)
+                .is_some_and(|other| other.python.ends_with(own))
+    };
+    let held: Vec<(RowKey, u64)> = refused
+        .rows
+        .iter()
+        .copied()
+        .filter(|(key, _)| in_pass(key))
+        .collect();
+    let start = |key: &RowKey| Some(usage.rows.get(key)?.rises.first()?.when.allocations);
+    let began = held.iter().filter_map(|(key, _)| start(key)).min()?;
+    let since: u64 = usage
+        .rows
+        .iter()
+        .filter(|(key, _)| start(key) >= Some(began))
+        .map(|(_, row)| row.allocations)
+        .sum();
+    Some(Untrained {
+        caller,
+        retained: held.iter().map(|row| row.1).sum(),
+        rows: held.into_iter().map(|row| row.0).collect(),
+        apart: since * 10 >= refused.when.allocations.saturating_sub(began) * 7,
+        trained_steps,
+    })
+}

@@ -1,0 +1,153 @@
+//! Rewrites a line of the user's Python, only where its shape leaves no doubt.
+
+/// The arguments of the call whose `(` ends just before `from`, and the place of its `)`.
+fn arguments(line: &str, from: usize) -> Option<(Vec<&str>, usize)> {
+    let (mut depth, mut quote, mut escaped) = (0usize, None, false);
+    let (mut found, mut start) = (Vec::new(), from);
+    for (place, c) in line[from..]
+        .char_indices()
+        .map(|(place, c)| (from + place, c))
+    {
+        match (quote, c) {
+            (Some(_), _) if escaped => escaped = false,
+            (Some(_), '\\') => escaped = true,
+            (Some(open), _) => quote = Some(open).filter(|&open| open != c),
+            (None, '"' | '\'') => quote = Some(c),
+            (None, '#') => return None,
+            (None, '(' | '[' | '{') => depth += 1,
+            (None, ')' | ',') if depth == 0 => {
+                found.extend(
+                    Some(line[start..place].trim()).filter(|argument| !argument.is_empty()),
+                );
+                if c == ')' {
+                    return Some((found, place));
+                }
+                start = place + 1;
+            }
+            (None, ')' | ']' | '}') => depth = depth.checked_sub(1)?,
+            _ => {}
+        }
+    }
+    None
+}
+
+/// The line without its comment.
+pub(crate) fn code(line: &str) -> &str {
+    let mut quote = None;
+    for (place, c) in line.char_indices() {
+        match (quote, c) {
+            (None, '#') => return line[..place].trim_end(),
+            (None, '"' | '\'') => quote = Some(c),
+            (Some(open), _) if open == c => quote = None,
+            _ => {}
+        }
+    }
+    line
+}
+
+fn keyword(argument: &str) -> Option<&str> {
+    let (name, value) = argument.split_once('=')?;
+    let name = name.trim_end();
+    (name.chars().all(|c| c.is_alphanumeric() || c == '_') && !value.starts_with('='))
+        .then_some(name)
+}
+
+/// The line with one argument of its only call of `function` set, by name or at `position`.
+pub(crate) fn set_argument(
+    line: &str,
+    function: &str,
+    name: &str,
+    position: usize,
+    value: &str,
+) -> Option<String> {
+    let line = code(line);
+    let opening = format!("{function}(");
+    let mut calls = line.match_indices(&opening);
+    let from = calls.next().filter(|_| calls.next().is_none())?.0 + opening.len();
+    let (mut all, end) = arguments(line, from)?;
+    if all.iter().any(|argument| argument.starts_with('*')) {
+        return None;
+    }
+    let setting = format!("{name}={value}");
+    let named = all
+        .iter()
+        .position(|argument| keyword(argument) == Some(name));
+    match named {
+        Some(place) => all[place] = &setting,
+        None if all
+            .get(position)
+            .is_some_and(|argument| keyword(argument).is_none()) =>
+        {
+            all[position] = value
+        }
+        None => all.push(&setting),
+    }
+    let rewritten = format!("{}{}{}", &line[..from], all.join(", "), &line[end..]);
+    (rewritten != line).then_some(rewritten)
+}
+
+/// The line with each of `spellings` replaced, if it has any.
+pub(crate) fn replace(line: &str, spellings: &[(&str, &str)]) -> Option<String> {
+    let line = code(line);
+    let swap = |text: String, (old, new): &(&str, &str)| text.replace(old, new);
+    Some(spellings.iter().fold(line.to_owned(), swap)).filter(|rewritten| rewritten != line)
+}
+
+/// A line that loads a checkpoint, made to load it to the CPU.
+pub(crate) fn load_to_cpu(line: &str) -> Option<String> {
+    const CPU: &str = "\"cpu\"";
+    (set_argument(line, "torch.load", "map_location", 1, CPU))
+        .or_else(|| set_argument(line, "jit.load", "map_location", 1, CPU))
+        .or_else(|| set_argument(line, "load_file", "device", 1, CPU))
+        .or_else(|| set_argument(line, "safe_open", "device", 2, CPU))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loads_are_sent_to_the_cpu() {
+        for (line, expected) in [
+            (
+                "s = torch.load(path)  # why",
+                r#"s = torch.load(path, map_location="cpu")"#,
+            ),
+            (
+                r#"o.load_state_dict(torch.load(f"{d},)")["o"])"#,
+                r#"o.load_state_dict(torch.load(f"{d},)", map_location="cpu")["o"])"#,
+            ),
+            (
+                r#"torch.load(p, map_location={"cuda:0": f"cuda:{r}", 1: 2}, mmap=True)"#,
+                r#"torch.load(p, map_location="cpu", mmap=True)"#,
+            ),
+            (
+                "torch.load(p, device, pickle)",
+                r#"torch.load(p, "cpu", pickle)"#,
+            ),
+            (
+                "torch.load(p, weights_only=True,)",
+                r#"torch.load(p, weights_only=True, map_location="cpu")"#,
+            ),
+            (
+                "load_file(p, device='cuda')",
+                r#"load_file(p, device="cpu")"#,
+            ),
+        ] {
+            assert_eq!(load_to_cpu(line).as_deref(), Some(expected));
+        }
+    }
+
+    #[test]
+    fn doubtful_lines_are_left_alone() {
+        for line in [
+            "state = torch.load(",
+            "torch.load(p, **options)",
+            "torch.load(a), torch.load(b)",
+            r#"torch.load(p, map_location="cpu")"#,
+            "resume(path)  # torch.load(path)",
+        ] {
+            assert_eq!(load_to_cpu(line), None, "{line}");
+        }
+    }
+}

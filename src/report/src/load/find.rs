@@ -1,0 +1,60 @@
+//! Finds the files that may be traces.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::Warning;
+
+/// A regular file.
+pub(super) struct Found {
+    pub path: PathBuf,
+    /// Its path from the directory that was searched.
+    pub name: String,
+    /// Whether the user named it, so that passing it over needs a word.
+    pub named: bool,
+}
+
+/// Every regular file under `paths`, once however many links lead to it.
+pub(super) fn files(paths: &[PathBuf], warnings: &mut Vec<Warning>) -> Vec<Found> {
+    let (mut found, mut seen) = (Vec::new(), HashSet::new());
+    for root in paths {
+        let name = |path: &Path| match path.strip_prefix(root) {
+            Ok(within) if paths.len() == 1 && path != root => within.display().to_string(),
+            _ => path.display().to_string(),
+        };
+        let mut pending = vec![root.clone()];
+        while let Some(path) = pending.pop() {
+            let named = path == *root;
+            let mut warn = |problem: String| {
+                warnings.push(Warning {
+                    file: name(&path),
+                    problem,
+                })
+            };
+            match fs::metadata(&path) {
+                Ok(about) if !seen.insert((about.dev(), about.ino())) => {}
+                Ok(about) if about.is_dir() => match fs::read_dir(&path) {
+                    Ok(entries) => {
+                        let from = pending.len();
+                        pending.extend(entries.flatten().map(|entry| entry.path()));
+                        pending[from..].sort_by(|a, b| b.cmp(a));
+                    }
+                    Err(error) => warn(format!("cannot be listed: {error}")),
+                },
+                Ok(about) if about.is_file() => found.push(Found {
+                    name: name(&path),
+                    path,
+                    named,
+                }),
+                Ok(_) if named => warn("is not a regular file or a directory".into()),
+                Err(error) if named || super::file::named_as_trace(&path) => {
+                    warn(format!("cannot be read: {error}"))
+                }
+                Ok(_) | Err(_) => {}
+            }
+        }
+    }
+    found
+}

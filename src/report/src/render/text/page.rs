@@ -1,0 +1,208 @@
+//! Lays out sentences, code and tables. All text is made safe for a terminal here.
+
+use std::fmt::Write;
+
+use gpuwatch_analysis::Site;
+use unicode_width::UnicodeWidthStr;
+
+use crate::terminal::{Ink, Style, clean, wrap};
+
+/// Text that is being laid out.
+pub struct Page {
+    pub style: Style,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Align {
+    Left,
+    Right,
+}
+
+/// A table's column. Where the table is too wide, those of the highest `spare` go first; 0 stays.
+#[derive(Clone, Copy)]
+pub struct Column {
+    pub title: &'static str,
+    pub align: Align,
+    pub spare: u8,
+}
+
+impl Column {
+    pub const fn left(title: &'static str, spare: u8) -> Self {
+        Self {
+            title,
+            align: Align::Left,
+            spare,
+        }
+    }
+
+    pub const fn right(title: &'static str, spare: u8) -> Self {
+        Self {
+            title,
+            align: Align::Right,
+            spare,
+        }
+    }
+}
+
+impl Page {
+    pub fn new(style: Style) -> Self {
+        Self {
+            style,
+            text: String::new(),
+        }
+    }
+
+    /// Starts a new paragraph.
+    pub fn gap(&mut self) {
+        if !self.text.is_empty() && !self.text.ends_with("\n\n") {
+            self.text.push('\n');
+        }
+    }
+
+    /// A sentence after a lead-in. Its further lines start at column `hang`.
+    pub fn sentence(&mut self, lead: (&str, Ink), text: (&str, Ink), hang: usize) {
+        let (start, body) = (clean(lead.0), clean(text.0));
+        let room = |used: usize| {
+            self.style
+                .width
+                .map_or(usize::MAX, |width| width.saturating_sub(used))
+        };
+        let mut first = wrap(&body, room(start.width()))[0];
+        if first.width() > room(start.width()) && start.width() > hang {
+            first = "";
+        }
+        let _ = writeln!(
+            self.text,
+            "{}{}",
+            self.style.paint(lead.1, &start),
+            self.style.paint(text.1, first)
+        );
+        let rest = body[first.len()..].trim_start();
+        for line in wrap(rest, room(hang))
+            .into_iter()
+            .filter(|line| !line.is_empty())
+        {
+            let _ = writeln!(self.text, "{:hang$}{}", "", self.style.paint(text.1, line));
+        }
+    }
+
+    pub fn heading(&mut self, text: &str) {
+        self.gap();
+        self.sentence(("", Ink::Plain), (text, Ink::Strong), 2);
+    }
+
+    /// A remark under a finding, such as `  cost: 3.4 GiB`.
+    pub fn remark(&mut self, label: &str, text: &str) {
+        self.sentence(
+            (&format!("  {:6}", format!("{label}:")), Ink::Strong),
+            (text, Ink::Plain),
+            8,
+        );
+    }
+
+    /// Code, which is never wrapped, so that it can be pasted.
+    pub fn code(&mut self, indent: usize, code: &str) {
+        for line in code.lines() {
+            let _ = writeln!(
+                self.text,
+                "{:indent$}{}",
+                "",
+                self.style.paint(Ink::Good, &clean(line))
+            );
+        }
+    }
+
+    /// A place in the code, with its text.
+    pub fn site(&mut self, indent: usize, site: &Site) {
+        let changed = if site.source_changed {
+            " (the file has changed since the run began)"
+        } else {
+            ""
+        };
+        let arrow = format!("{:indent$}--> ", "");
+        self.sentence(
+            (&arrow, Ink::Guide),
+            (&format!("{site}{changed}"), Ink::Plain),
+            indent + 4,
+        );
+        if let Some(source) = &site.source {
+            let gutter = format!("{:indent$} |  ", "");
+            self.sentence((&gutter, Ink::Guide), (source, Ink::Plain), indent + 4);
+        }
+    }
+
+    /// Rows under their titles. A column with nothing in it is left out.
+    pub fn table(&mut self, columns: &[Column], rows: &[(Vec<String>, Ink)]) {
+        let titled = columns.iter().any(|column| !column.title.is_empty());
+        let titles = titled.then(|| {
+            (
+                columns
+                    .iter()
+                    .map(|column| column.title.to_owned())
+                    .collect(),
+                Ink::Faint,
+            )
+        });
+        let safe = |(cells, ink): &(Vec<String>, Ink)| {
+            (
+                cells.iter().map(|cell| clean(cell).into_owned()).collect(),
+                *ink,
+            )
+        };
+        let all: Vec<(Vec<String>, Ink)> =
+            titles.into_iter().chain(rows.iter().map(safe)).collect();
+        let width = |place: usize| {
+            all.iter()
+                .map(|(cells, _)| cells[place].width())
+                .max()
+                .unwrap_or(0)
+        };
+        let filled = |&place: &usize| rows.iter().any(|(cells, _)| !cells[place].is_empty());
+        let mut shown: Vec<(usize, usize)> = (0..columns.len())
+            .filter(filled)
+            .map(|place| (place, width(place)))
+            .collect();
+        while self
+            .style
+            .width
+            .is_some_and(|room| shown.iter().map(|(_, width)| width + 2).sum::<usize>() > room)
+        {
+            let spare = (0..shown.len())
+                .filter(|&at| columns[shown[at].0].spare > 0)
+                .max_by_key(|&at| columns[shown[at].0].spare);
+            match spare {
+                Some(at) => shown.remove(at),
+                None => break,
+            };
+        }
+        for (cells, ink) in &all {
+            let mut line = String::new();
+            for &(place, width) in &shown {
+                let (cell, padding) = (&cells[place], " ".repeat(width - cells[place].width()));
+                let _ = match columns[place].align {
+                    Align::Left => write!(line, "  {cell}{padding}"),
+                    Align::Right => write!(line, "  {padding}{cell}"),
+                };
+            }
+            let line = line.trim_end();
+            if self.style.width.is_some_and(|room| line.width() > room) {
+                let cells: Vec<&str> = shown
+                    .iter()
+                    .map(|&(place, _)| cells[place].as_str())
+                    .filter(|cell| !cell.is_empty())
+                    .collect();
+                self.sentence(("  ", Ink::Plain), (&cells.join("  "), *ink), 4);
+            } else {
+                let _ = writeln!(self.text, "{}", self.style.paint(*ink, line));
+            }
+        }
+    }
+}
+
+/// A bar of up to `cells` characters, in eighths.
+pub fn bar(part: u64, whole: u64, cells: u64) -> String {
+    let eighths = (u128::from(part.min(whole)) * u128::from(cells * 8))
+        .div_ceil(u128::from(whole.max(1))) as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}

@@ -1,0 +1,334 @@
+//! Who used which GPU, who waits where, and which lines hold the most.
+
+use std::collections::BTreeMap;
+
+use gpuwatch_analysis::words::{self, bytes, count, duration, grouped, numbered, some_of};
+use gpuwatch_analysis::{End, Hang, Process, ProcessGpu, Report, Role, Standing};
+use gpuwatch_trace::Kind;
+
+use super::page::{Column, Page};
+use crate::terminal::Ink;
+
+/// A longer table is folded.
+const MOST_ROWS: usize = 16;
+
+/// The processes of the last attempt.
+pub fn current(report: &Report) -> impl Iterator<Item = &Process> + Clone {
+    let last = report.run.attempts.len() as u32;
+    report
+        .processes
+        .iter()
+        .filter(move |process| process.attempt.is_none_or(|attempt| attempt == last))
+}
+
+pub fn is_worker(process: &Process) -> bool {
+    matches!(process.role, Role::Rank | Role::Main)
+}
+
+/// Processes of one role, in a few words.
+fn names(processes: &[&Process]) -> String {
+    let noun = match processes {
+        [] => return String::new(),
+        [only] => return only.label.clone(),
+        [first, ..] => match first.role {
+            Role::Rank => "rank",
+            Role::Main => "process",
+            Role::Launcher => "launcher",
+            Role::LoaderWorker => "loader worker",
+            Role::Helper => "helper",
+        },
+    };
+    let ranks = numbered("rank", processes.iter().filter_map(|process| process.rank));
+    if noun == "rank" && ranks.len() <= 24 {
+        ranks
+    } else {
+        count(processes.len(), noun)
+    }
+}
+
+fn gpu_names(report: &Report, gpus: impl Iterator<Item = usize>) -> String {
+    let mut labels: Vec<&str> = gpus.map(|gpu| report.gpus[gpu].label.as_str()).collect();
+    labels.sort_unstable();
+    labels.dedup();
+    match labels
+        .iter()
+        .map(|label| label.strip_prefix("GPU ")?.parse().ok())
+        .collect::<Option<Vec<u32>>>()
+    {
+        Some(numbers) if !numbers.is_empty() => numbered("GPU", numbers),
+        _ if labels.len() > 2 => count(labels.len(), "GPU"),
+        _ => some_of(&labels, 2),
+    }
+}
+
+fn nodes(report: &Report, processes: &[&Process]) -> String {
+    let mut nodes: Vec<usize> = processes.iter().map(|process| process.node).collect();
+    nodes.sort_unstable();
+    nodes.dedup();
+    match nodes.len() {
+        _ if report.run.nodes == 1 => String::new(),
+        1 => processes[0].host.clone().unwrap_or_default(),
+        several => count(several, "node"),
+    }
+}
+
+type Use<'r> = (&'r Process, &'r ProcessGpu);
+
+fn usage_row(report: &Report, uses: &[Use]) -> (Vec<String>, Ink) {
+    let mut processes: Vec<&Process> = uses.iter().map(|(process, _)| *process).collect();
+    processes.dedup_by_key(|process| std::ptr::from_ref(*process));
+    let most = |figure: &dyn Fn(&ProcessGpu) -> Option<u64>| {
+        uses.iter().filter_map(|(_, usage)| figure(usage)).max()
+    };
+    let opened = uses.iter().any(|(_, usage)| usage.contexts_opened > 0);
+    let context = most(&|usage| usage.context_bytes).map(|cost| format!("~{}", bytes(cost)));
+    let (remark, ink) = match uses[0].1.standing {
+        Standing::Home => ("", Ink::Plain),
+        Standing::Stray => ("stray", Ink::Warning),
+        Standing::PeerCopy => ("opened by a copy", Ink::Plain),
+        Standing::Import => ("shares memory", Ink::Plain),
+        Standing::Unknown => ("undecided", Ink::Plain),
+    };
+    let cells = vec![
+        names(&processes),
+        nodes(report, &processes),
+        gpu_names(report, uses.iter().map(|(_, usage)| usage.gpu)),
+        context.unwrap_or_else(|| if opened { "open" } else { "" }.into()),
+        most(&|usage| Some(usage.live_bytes))
+            .map(bytes)
+            .unwrap_or_default(),
+        most(&|usage| Some(usage.peak_bytes))
+            .map(bytes)
+            .unwrap_or_default(),
+        most(&|usage| Some(usage.tensors.as_ref()?.peak_bytes))
+            .map(bytes)
+            .unwrap_or_default(),
+        remark.into(),
+    ];
+    (cells, ink)
+}
+
+/// Ranks by GPUs. A long table joins each process's like GPUs, and then like processes.
+pub fn memory(page: &mut Page, report: &Report) {
+    let uses: Vec<(usize, Use)> = (current(report).enumerate())
+        .flat_map(|(place, process)| {
+            process
+                .gpus
+                .iter()
+                .map(move |usage| (place, (process, usage)))
+        })
+        .collect();
+    let fold = |level: u8| {
+        let mut groups: BTreeMap<_, Vec<Use>> = BTreeMap::new();
+        for &(place, (process, usage)) in &uses {
+            let each_gpu = level == 0 || level == 1 && usage.standing == Standing::Home;
+            let label = (level == 2 && usage.standing != Standing::Home)
+                .then_some(&report.gpus[usage.gpu].label);
+            let key = (
+                (level < 2).then_some(place),
+                process.role,
+                usage.standing,
+                each_gpu.then_some(usage.gpu),
+                label,
+            );
+            groups.entry(key).or_default().push((process, usage));
+        }
+        groups.into_values().collect::<Vec<_>>()
+    };
+    let fits = |level: u8| {
+        Some(fold(level))
+            .filter(|groups| groups.len() <= if level < 2 { MOST_ROWS } else { MOST_ROWS / 2 })
+    };
+    let groups = (0..3).find_map(fits).unwrap_or_else(|| fold(3));
+    if groups.is_empty() {
+        return;
+    }
+    let folded = if groups.len() < uses.len() {
+        ", the most in one process on one GPU"
+    } else {
+        ""
+    };
+    page.heading(&format!("Memory from the driver{folded}"));
+    let columns = [
+        Column::left("", 0),
+        Column::left("", 3),
+        Column::left("", 0),
+        Column::right("context", 2),
+        Column::right("live", 1),
+        Column::right("peak", 0),
+        Column::right("tensor peak", 4),
+        Column::left("", 0),
+    ];
+    page.table(
+        &columns,
+        &groups
+            .iter()
+            .map(|uses| usage_row(report, uses))
+            .collect::<Vec<_>>(),
+    );
+}
+
+pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
+    let largest = report.top_sites.first().map_or(0, |site| site.peak_bytes);
+    let worth_a_row = report
+        .top_sites
+        .iter()
+        .filter(|site| site.site.is_some() && site.peak_bytes >= largest / 100);
+    let row = |site: &gpuwatch_analysis::SiteUse| {
+        let backward = site
+            .stack
+            .as_ref()
+            .is_some_and(|stack| stack.is_backward_thread());
+        let mut place = site
+            .site
+            .as_ref()
+            .map_or(String::new(), |site| words::shorten(&site.to_string(), 60));
+        if backward {
+            place = "the backward pass".into();
+        }
+        if let Some(library) = site
+            .library
+            .as_ref()
+            .filter(|library| site.kind != Kind::Tensor && !place.contains(*library))
+        {
+            place += &format!(" ({library})");
+        }
+        let source = site
+            .site
+            .as_ref()
+            .filter(|site| !site.source_changed)
+            .and_then(|site| site.source.as_deref());
+        let cells = vec![
+            bytes(site.peak_bytes),
+            grouped(site.allocations),
+            place,
+            words::shorten(source.unwrap_or(""), 56),
+        ];
+        (cells, Ink::Plain)
+    };
+    let rows: Vec<_> = worth_a_row.take(most).map(row).collect();
+    if !rows.is_empty() {
+        page.heading("Top lines, in one process at its peak");
+        page.table(
+            &[
+                Column::right("held", 0),
+                Column::right("allocations", 2),
+                Column::left("", 0),
+                Column::left("", 1),
+            ],
+            &rows,
+        );
+    }
+}
+
+/// Where each rank stands while the job does nothing.
+pub fn waiting(page: &mut Page, report: &Report, hang: &Hang) {
+    page.gap();
+    page.sentence(("waiting: ", Ink::Note), (&hang.summary, Ink::Strong), 2);
+    let workers: Vec<&Process> = current(report)
+        .filter(|process| is_worker(process))
+        .collect();
+    let mut groups: BTreeMap<_, Vec<&Process>> = BTreeMap::new();
+    for (place, &process) in workers.iter().enumerate() {
+        groups
+            .entry((
+                (workers.len() <= MOST_ROWS).then_some(place),
+                process.end,
+                &process.last_site,
+            ))
+            .or_default()
+            .push(process);
+    }
+    // The few ranks that are somewhere else are what the rest wait for.
+    let mut groups: Vec<Vec<&Process>> = groups.into_values().collect();
+    groups.sort_by_key(Vec::len);
+    let row = |processes: &Vec<&Process>| {
+        let homes = processes
+            .iter()
+            .flat_map(|process| &process.gpus)
+            .filter(|usage| usage.standing == Standing::Home);
+        let state = match processes[0].end {
+            End::Running => processes
+                .iter()
+                .filter_map(|process| process.idle_us)
+                .min()
+                .map(|idle| format!("idle {}", duration(idle))),
+            end => Some(end.to_string()),
+        };
+        let site = processes[0].last_site.as_ref();
+        let node = if report.run.nodes == 1 {
+            processes[0].host.clone().unwrap_or_default()
+        } else {
+            nodes(report, processes)
+        };
+        let cells = vec![
+            names(processes),
+            node,
+            gpu_names(report, homes.map(|usage| usage.gpu)),
+            state.unwrap_or_default(),
+            site.map_or(String::new(), ToString::to_string),
+            words::shorten(
+                site.and_then(|site| site.source.as_deref()).unwrap_or(""),
+                48,
+            ),
+        ];
+        (cells, Ink::Plain)
+    };
+    let columns = [0, 0, 0, 1, 0, 2].map(|spare| Column::left("", spare));
+    page.table(
+        &columns,
+        &groups.iter().take(MOST_ROWS).map(row).collect::<Vec<_>>(),
+    );
+    if groups.len() > MOST_ROWS {
+        page.remark(
+            "also",
+            &format!(
+                "ranks wait at {}",
+                count(groups.len() - MOST_ROWS, "more line")
+            ),
+        );
+    }
+    page.remark("note", &hang.mapping);
+}
+
+/// The process tree, with the processes of one role under one parent's role as one line.
+pub fn tree(page: &mut Page, report: &Report) {
+    if current(report).all(is_worker) {
+        return;
+    }
+    let mut branches: BTreeMap<Vec<Role>, Vec<&Process>> = BTreeMap::new();
+    for process in current(report) {
+        let line = std::iter::successors(Some(process), |process| {
+            Some(&report.processes[process.parent?])
+        });
+        let mut path: Vec<Role> = line.map(|process| process.role).collect();
+        path.dedup();
+        path.reverse();
+        branches.entry(path).or_default().push(process);
+    }
+    page.heading("Processes");
+    let row = |(path, processes): (&Vec<Role>, &Vec<&Process>)| {
+        let branch = if path.len() > 1 {
+            format!("{}└ ", "  ".repeat(path.len() - 2))
+        } else {
+            String::new()
+        };
+        let command = &processes[0].command;
+        let spawned = command
+            .iter()
+            .any(|argument| argument.starts_with("from multiprocessing."));
+        let command = if spawned {
+            "(multiprocessing)".into()
+        } else {
+            words::command(command, 60)
+        };
+        (
+            vec![format!("{branch}{}", names(processes)), command],
+            Ink::Plain,
+        )
+    };
+    page.table(
+        &[Column::left("", 0), Column::left("", 1)],
+        &branches.iter().take(MOST_ROWS).map(row).collect::<Vec<_>>(),
+    );
+}

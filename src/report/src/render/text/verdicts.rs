@@ -1,0 +1,210 @@
+//! Findings, in the manner of a compiler's diagnostics.
+
+use gpuwatch_analysis::words::{self, bytes, count, numbered};
+use gpuwatch_analysis::{
+    Basis, Finding, FindingId, Ledger, LedgerRow, Report, RowKind, Severity, Verdict,
+};
+
+use super::page::{Column, Page, bar};
+use crate::terminal::Ink;
+
+/// So many are said in full, and so many more in a line each.
+const IN_FULL: usize = 6;
+const IN_BRIEF: usize = 10;
+const MOST_LEDGERS: usize = 2;
+/// A ledger names this many other owners; the smaller ones share a row.
+const MOST_OWNERS: usize = 6;
+
+pub fn ink(severity: Severity) -> Ink {
+    match severity {
+        Severity::Error => Ink::Error,
+        Severity::Warning => Ink::Warning,
+        Severity::Note => Ink::Note,
+    }
+}
+
+fn headline(page: &mut Page, lead: &Finding, verdict: &Verdict) {
+    let tag = format!("{}[{}]: ", lead.severity, lead.id);
+    page.sentence(
+        (&tag, ink(lead.severity)),
+        (&verdict.summary, Ink::Strong),
+        2,
+    );
+}
+
+pub fn write(page: &mut Page, report: &Report) {
+    let mut ledgers = Vec::new();
+    for verdict in report.verdicts.iter().take(IN_FULL) {
+        let lead = report.lead(verdict);
+        page.gap();
+        headline(page, lead, verdict);
+        if let Some(site) = &lead.site {
+            page.site(2, site);
+        }
+        // The cause's name is what `--allow` takes.
+        let mut cause = lead.cause.map(|cause| format!("[{cause}]"));
+        for detail in &verdict.details {
+            match cause.take_if(|_| detail.label == "why") {
+                Some(cause) => page.remark("why", &format!("{} {cause}", detail.text)),
+                None => page.remark(&detail.label, &detail.text),
+            }
+            if let Some(site) = &detail.site {
+                page.site(8, site);
+            }
+        }
+        let (advice, code) = lead.fix_parts();
+        if !advice.is_empty() {
+            page.remark("fix", advice);
+            page.code(8, code.unwrap_or(""));
+        }
+        let fresh = lead.severity > Severity::Note
+            && ledgers.len() < MOST_LEDGERS
+            && !ledgers.contains(&(lead.gpu_index, lead.cause));
+        if let Some(rows) = lead.evidence.ledger.as_ref().filter(|_| fresh) {
+            ledgers.push((lead.gpu_index, lead.cause));
+            ledger(page, report, lead, rows);
+        }
+    }
+    page.gap();
+    let rest = report.verdicts.get(IN_FULL..).unwrap_or_default();
+    rest.iter()
+        .take(IN_BRIEF)
+        .for_each(|verdict| headline(page, report.lead(verdict), verdict));
+    if !rest.is_empty() {
+        let more = rest.len().checked_sub(IN_BRIEF).filter(|&more| more > 0);
+        let more = more.map_or(String::new(), |more| {
+            format!("and {}; ", count(more, "more finding"))
+        });
+        page.sentence(
+            ("", Ink::Plain),
+            (
+                &format!("{more}--format json or html has every finding in full"),
+                Ink::Faint,
+            ),
+            2,
+        );
+    }
+}
+
+/// Joins the rows of ranks that hold memory for one reason, and those of the smallest owners.
+fn condense(rows: &[LedgerRow]) -> Vec<LedgerRow> {
+    let join = |rows: &[&LedgerRow], owner: String| LedgerRow {
+        owner,
+        bytes: rows.iter().map(|row| row.bytes).sum(),
+        basis: rows
+            .iter()
+            .map(|row| row.basis)
+            .max()
+            .unwrap_or(Basis::Measured),
+        ..rows[0].clone()
+    };
+    let mut all = Vec::new();
+    for run in rows.chunk_by(|a, b| a.kind == b.kind) {
+        if !matches!(run[0].kind, RowKind::JobProcess | RowKind::OutsideProcess) {
+            all.extend_from_slice(run);
+            continue;
+        }
+        let mut groups: Vec<Vec<&LedgerRow>> = Vec::new();
+        for row in run {
+            let alike = |other: &LedgerRow| {
+                row.rank.is_some()
+                    && other.rank.is_some()
+                    && (&row.what, &row.site) == (&other.what, &other.site)
+            };
+            match groups.iter_mut().find(|group| alike(group[0])) {
+                Some(group) => group.push(row),
+                None => groups.push(vec![row]),
+            }
+        }
+        let named = |group: &Vec<&LedgerRow>| match group.as_slice() {
+            [only] => (*only).clone(),
+            _ => join(
+                group,
+                numbered("rank", group.iter().filter_map(|row| row.rank)),
+            ),
+        };
+        let mut owners: Vec<LedgerRow> = groups.iter().map(named).collect();
+        owners.sort_by_key(|row| std::cmp::Reverse(row.bytes));
+        if owners.len() > MOST_OWNERS + 1 {
+            let small = owners.split_off(MOST_OWNERS);
+            let rest = join(&Vec::from_iter(&small), format!("{} more", small.len()));
+            owners.push(LedgerRow {
+                what: String::new(),
+                site: None,
+                ..rest
+            });
+        }
+        all.extend(owners);
+    }
+    all
+}
+
+fn ledger(page: &mut Page, report: &Report, finding: &Finding, ledger: &Ledger) {
+    let gpu = finding
+        .gpu_index
+        .map_or("the GPU", |gpu| &report.gpus[gpu].full_label);
+    let size = ledger
+        .total_bytes
+        .map_or(String::new(), |total| format!(" ({})", bytes(total)));
+    let moment = if finding.id == FindingId::ContextFailed {
+        "when the context was refused"
+    } else {
+        "at the refusal"
+    };
+    page.heading(&format!("{gpu} {moment}{size}"));
+    let rows = condense(&ledger.rows);
+    let whole = ledger
+        .total_bytes
+        .unwrap_or_else(|| rows.iter().map(|row| row.bytes).sum());
+    let cells = |row: &LedgerRow| {
+        let about = if row.basis == Basis::Measured {
+            ""
+        } else {
+            "~"
+        };
+        let (owner, what) = match row.kind {
+            RowKind::Free | RowKind::Unexplained => {
+                let (name, reason) = row.what.split_once(" (").unwrap_or((&row.what, ""));
+                (name.to_owned(), reason.trim_end_matches(')').to_owned())
+            }
+            RowKind::OutsideProcess => (
+                row.owner.clone(),
+                format!("outside: {}", row.what)
+                    .trim_end_matches(": ")
+                    .to_owned(),
+            ),
+            _ => (row.owner.clone(), row.what.clone()),
+        };
+        let site = row
+            .site
+            .as_ref()
+            .map_or(String::new(), |site| words::shorten(&site.to_string(), 60));
+        let backward = row
+            .stack
+            .as_ref()
+            .is_some_and(|stack| stack.is_backward_thread());
+        let site = if backward {
+            "the backward pass".into()
+        } else {
+            site
+        };
+        (
+            vec![
+                owner,
+                what,
+                format!("{about}{}", bytes(row.bytes)),
+                bar(row.bytes, whole, 20),
+                site,
+            ],
+            Ink::Plain,
+        )
+    };
+    let columns = [
+        Column::left("", 0),
+        Column::left("", 0),
+        Column::right("", 0),
+        Column::left("", 2),
+        Column::left("", 1),
+    ];
+    page.table(&columns, &rows.iter().map(cells).collect::<Vec<_>>());
+}
