@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
-import devenv
 from rows import Row
+
+import devenv
 
 HERE = Path(__file__).resolve().parent
 LIBRARY = devenv.RELEASE / "libgpuwatch.so"

@@ -1,4 +1,4 @@
-"""Does one short batch of PyTorch work for each line on stdin, and prints its seconds for each call.
+"""Does a short batch of PyTorch work for each line on stdin, and prints the seconds a call took.
 
 Several of these run side by side and take turns, so that they all meet the same noise.
 

@@ -33,10 +33,9 @@ impl Books {
     #[inline(always)]
     pub fn after_event(&mut self, recorder: &Recorder, at_driver: bool) -> bool {
         self.events += 1;
-        let forced = at_driver
-            && self
-                .ledger
-                .has_drifted(MOST_DRIFT * recorder.journal.coarseness());
+        // This bound is the last thing to give way as the trace fills.
+        let most = MOST_DRIFT * recorder.journal.coarseness().div_ceil(16);
+        let forced = at_driver && self.ledger.has_drifted(most);
         let due = forced || self.events >= self.next_sample_event;
         let sampled = due && self.sample_for_event(recorder);
         sampled && forced

@@ -1,0 +1,56 @@
+"""What a report costs, on generated traces that are already in the page cache."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rows import Row
+
+import devenv
+
+
+@dataclass(order=True)
+class Cost:
+    seconds: float
+    megabytes: float
+
+
+def cost(*command: str | Path) -> Cost:
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0:
+        raise devenv.SetupError(f"{command[0]} failed with status {process.returncode}")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+
+
+def report_on(folder: Path, *recipe: str) -> Cost:
+    """The middle one of three reports."""
+    devenv.run(devenv.RELEASE / "generate-traces", folder, *recipe)
+    os.sync()
+    return sorted(cost(devenv.RELEASE / "gpuwatch-report", folder) for _ in range(3))[1]
+
+
+def long_run(work: Path) -> Iterator[Row]:
+    if not shutil.which("jq"):
+        raise devenv.SetupError("jq is the baseline of this row, and is not installed")
+    short = report_on(work / "short", "--megabytes", "100")
+    long = report_on(work / "long", "--megabytes", "1000")
+    jq = cost("jq", "-c", ".", *sorted((work / "long").rglob("*.jsonl")))
+    yield Row("Report on 1 GB of trace", long.seconds, "s", "`jq -c .`", jq.seconds, 0.1)
+    yield Row("Its peak memory", long.megabytes, "MB", "a tenth as long", short.megabytes, 1.5)
+
+
+def many_ranks(work: Path) -> Iterator[Row]:
+    few = report_on(work / "few", "--ranks", "400", "--resume", "gpu", "--stray", "301")
+    many = report_on(work / "many", "--ranks", "4096", "--resume", "gpu", "--stray", "2741")
+    yield Row("Report on 4,096 ranks", many.seconds, "s", target=10)
+    yield Row("Its peak memory", many.megabytes, "MB", target=512)
+    # In proportion would be 10.24; a quarter more allows for noise and for the CPU's caches.
+    yield Row("Its time", many.seconds, "s", "400 ranks", few.seconds, 12.8)
+    yield Row("Its memory", many.megabytes, "MB", "400 ranks", few.megabytes, 12.8)
