@@ -1,4 +1,4 @@
-"""Unmodified PyTorch runs on the simulated GPUs. No recorder is loaded here."""
+"""Unmodified PyTorch runs on the simulated GPUs, and the recorder agrees with their books."""
 
 import pytest
 
@@ -42,7 +42,7 @@ ONE_PROCESS = """
 )
 def test_training_and_a_refusal_with_each_allocator(node, allocator):
     node.configure(gpus=2, memory_mb=2048)
-    job = node.python(ONE_PROCESS, record=False, env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
+    job = node.python(ONE_PROCESS, env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
 
     assert "1.46 GiB" in job.stdout and "2.00 GiB" in job.stdout
     books = node.books()
@@ -51,6 +51,7 @@ def test_training_and_a_refusal_with_each_allocator(node, allocator):
     assert books.account(job.pid, 1).launches > 100
     assert books.process(job.pid).pinned_peak_bytes > 0
     assert {(refusal.pid, refusal.gpu) for refusal in books.refusals} == {(job.pid, 1)}
+    node.report().assert_matches(books)
 
 
 def test_data_parallel_and_a_tensor_shared_with_a_spawned_process(node):
@@ -69,7 +70,6 @@ def test_data_parallel_and_a_tensor_shared_with_a_spawned_process(node):
             shared = torch.empty(32 << 20, dtype=torch.uint8, device="cuda:1")
             torch.multiprocessing.spawn(child, (shared,))
         """,
-        record=False,
     )
 
     child, device = job.stdout.split()
@@ -78,3 +78,4 @@ def test_data_parallel_and_a_tensor_shared_with_a_spawned_process(node):
     assert device == "cuda:1"
     assert list(books.process(int(child)).gpus) == [1]
     assert books.account(int(child), 1).allocations == 0
+    node.report().assert_matches(books)

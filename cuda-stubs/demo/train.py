@@ -5,10 +5,6 @@ import os
 import minicuda as cuda
 
 
-def make_buffers() -> list[int]:
-    return [cuda.alloc(256 * cuda.MiB) for _ in range(2)]
-
-
 def train() -> None:
     weights = cuda.alloc(3 * cuda.GiB)
     for _ in range(50):
@@ -19,11 +15,10 @@ def train() -> None:
 
 
 def main() -> None:
-    buffers = make_buffers()
+    workspace = cuda.alloc(512 * cuda.MiB)
     cuda.set_device(int(os.environ["LOCAL_RANK"]))
     train()
-    for buffer in buffers:
-        cuda.free(buffer)
+    cuda.free(workspace)
 
 
 if __name__ == "__main__":
