@@ -138,8 +138,9 @@ impl Driver {
 
 /// A shareable handle is a memory file that holds the GPU's index, or -1, and the size.
 fn write_shareable(physical: &Physical) -> Status<i32> {
-    // SAFETY: a terminated name.
-    let descriptor = unsafe { libc::memfd_create(c"gpusim".as_ptr(), libc::MFD_CLOEXEC) };
+    let (name, flags) = (c"gpusim".as_ptr(), libc::MFD_CLOEXEC);
+    // SAFETY: a terminated name. The call is raw because glibc 2.17 has no wrapper for it.
+    let descriptor = unsafe { libc::syscall(libc::SYS_memfd_create, name, flags) } as i32;
     if descriptor < 0 {
         return Err(OPERATING_SYSTEM);
     }

@@ -22,10 +22,14 @@ def highest_glibc(path: Path) -> tuple[int, ...]:
     return max(tuple(map(int, name.split("."))) for name in names)
 
 
+def _symbols(path: Path) -> list[tuple[str, str, str]]:
+    """Each dynamic symbol's binding, section and name."""
+    row = r"(?m)^ *\d+: .* (GLOBAL|WEAK|UNIQUE) +\w+ +(?:\[.*\] +)?(\w+) (\S+)"
+    return re.findall(row, _read(path, "--dyn-syms"))
+
+
 def exports(path: Path) -> set[str]:
-    rows = (line.split() for line in _read(path, "--dyn-syms").splitlines())
-    symbols = (row for row in rows if len(row) >= 8 and row[0].rstrip(":").isdigit())
-    return {row[7] for row in symbols if row[4] != "LOCAL" and row[6] != "UND"}
+    return {name for _, section, name in _symbols(path) if section != "UND"}
 
 
 def hooks() -> set[str]:
@@ -46,6 +50,10 @@ def portability_problems(path: Path, architecture: str) -> list[str]:
         found.append(f"is not built for {architecture}")
     if (glibc := highest_glibc(path)) > GLIBC:
         found.append(f"needs glibc {'.'.join(map(str, glibc))}")
+    # A library may be linked with symbols left undefined, so a newer glibc's get no version.
+    for binding, section, name in _symbols(path):
+        if (binding, section) == ("GLOBAL", "UND") and "@" not in name:
+            found.append(f"needs {name}, which its glibc lacks")
     dynamic = _read(path, "--dynamic")
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
     found += [f"needs {name}" for name in needed if not C_LIBRARY.fullmatch(name)]
