@@ -103,30 +103,15 @@ fn text(layout: &Layout, memory: &impl Memory, text: usize) -> Option<String> {
     )
 }
 
-/// Hashes `length` bytes that have at least 16 bytes of their object's header before them.
+/// Hashes the 16 bytes before `end`. For short data those reach back into the object's header,
+/// though never to its reference count. If the header changes, one site gets a second fingerprint,
+/// which does no harm; a branch on the length would cost more than the rest of the walk.
 #[inline(always)]
-fn digest(memory: &impl Memory, data: usize, length: usize) -> Option<u64> {
-    if length < 16 {
-        // Read so as to end with the data, and shift the header's bytes out.
-        let bytes =
-            u128::from_le_bytes(memory.array(data + length - 16)?) >> 8 >> (8 * (15 - length));
-        return Some(mix(
-            bytes as u64,
-            (bytes >> 64) as u64 ^ (length as u64) << 56,
-        ));
-    }
-    let pair = |at: usize| {
-        Some(mix(
-            memory.word(data + at)? as u64,
-            (memory.word(data + at + 8)? ^ at) as u64,
-        ))
-    };
-    let (mut sum, mut at) = (pair(length - 16)?, 0);
-    while at + 16 < length {
-        sum = sum.wrapping_add(pair(at)?);
-        at += 16;
-    }
-    Some(sum)
+fn digest_before(memory: &impl Memory, end: usize) -> Option<u64> {
+    Some(mix(
+        memory.word(end - 16)? as u64,
+        memory.word(end - 8)? as u64,
+    ))
 }
 
 /// A hash of a `str`'s content: Python's own, if it has made one.
@@ -137,10 +122,14 @@ fn text_digest(layout: &Layout, memory: &impl Memory, text: usize) -> Option<u64
             let (data, length, width) = characters(layout, memory, text)?;
             // Only a subclass of `str` keeps its characters apart from its header.
             if data.wrapping_sub(text) > layout.compact_data {
-                Some(data as u64)
-            } else {
-                digest(memory, data, length * width)
+                return Some(data as u64);
             }
+            let end = data + length * width;
+            let mut digest = digest_before(memory, end)?;
+            for end in (data + 16..end).step_by(16) {
+                digest = digest.rotate_left(9) ^ digest_before(memory, end)?;
+            }
+            Some(digest)
         }
         hash => Some(hash as u64),
     }
@@ -159,7 +148,9 @@ pub fn fingerprint(reader: &Reader, memory: &impl Memory, thread: usize) -> Opti
         let name = text_digest(layout, memory, memory.word(code + layout.name)?)?;
         let table = memory.word(code + layout.line_table)?;
         let size = memory.word(table + layout.object_size)?;
-        let table = digest(memory, table + layout.bytes_data, size.min(32))?;
+        let start = table + layout.bytes_data;
+        let table = digest_before(memory, start + size.min(16))?.rotate_left(9)
+            ^ digest_before(memory, start + size.min(32))?;
         let first_line = u64::from(memory.integer(code + layout.first_line)? as u32);
         let place =
             position(layout, memory, frame, code)? as u64 ^ first_line << 20 ^ (size as u64) << 44;
