@@ -83,8 +83,7 @@ unsafe fn behind_export(
         }
     };
     // SAFETY: the name is a C string.
-    let next = || unsafe { real(libc::RTLD_NEXT, name) };
-    let global = next();
+    let global = unsafe { real(libc::RTLD_NEXT, name) };
     let loaded = objects::find_after_us(|object| object.export(hook.name())).is_some();
     if loaded && !global.is_null() {
         return export;
@@ -99,10 +98,8 @@ unsafe fn behind_export(
     {
         return hook.wrap(found);
     }
-    if global.is_null() {
-        return next();
-    }
-    // Only a second copy of this library has the name. The C library surely does not.
+    // The C library surely lacks the name. `RTLD_NEXT` would not do: a second copy of this library
+    // may have it, and before glibc 2.24 that lookup fails without setting `dlerror`.
     // SAFETY: the C library is loaded for good, so its handle needs no closing.
     unsafe {
         real(
