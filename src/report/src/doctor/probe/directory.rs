@@ -1,0 +1,70 @@
+//! Tries the trace directory, and leaves it as it was: one that is missing is not created.
+
+use std::fs::{self, DirBuilder};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Place {
+    pub exists: bool,
+    /// The file system's size and what is free of it.
+    pub space: Option<(u64, u64)>,
+}
+
+/// A new private folder, removed with all in it when dropped.
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn within(parent: &Path) -> io::Result<Self> {
+        let random = RandomState::new().hash_one(());
+        let path = parent.join(format!(".gpuwatch-doctor-{random:016x}"));
+        DirBuilder::new().mode(0o700).create(&path)?;
+        Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+fn space(path: &Path) -> Option<(u64, u64)> {
+    let found = rustix::fs::statvfs(path).ok()?;
+    let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
+    (found.f_blocks > 0).then(|| (bytes(found.f_blocks), bytes(found.f_bavail)))
+}
+
+/// The recorder follows no link that another user could have planted.
+fn is_planted(path: &Path) -> bool {
+    let trusted = [0, rustix::process::geteuid().as_raw()];
+    let is_shared = |parent: &Path| parent.metadata().is_ok_and(|it| it.mode() & 0o022 != 0);
+    (path.symlink_metadata()).is_ok_and(|link| link.is_symlink() && !trusted.contains(&link.uid()))
+        && path.parent().is_some_and(is_shared)
+}
+
+pub fn try_out(directory: &Path) -> Result<Place, String> {
+    let directory = directory.components().as_path();
+    if let Some(link) = directory.ancestors().find(|path| is_planted(path)) {
+        let link = link.display();
+        return Err(format!("{link} is a symbolic link of another user's"));
+    }
+    let mut ancestors = directory.ancestors();
+    let nearest = ancestors.find(|path| path.symlink_metadata().is_ok());
+    let nearest = nearest.unwrap_or(directory);
+    Scratch::within(nearest)
+        .and_then(|scratch| fs::write(scratch.path().join("trial"), [0; 4096]))
+        .map_err(|error| format!("{}: {error}", nearest.display()))?;
+    Ok(Place {
+        exists: nearest == directory,
+        space: space(nearest),
+    })
+}

@@ -1,0 +1,87 @@
+//! The doctor's output: a line for each check as it ends, a remedy under each problem, a verdict.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use gpuwatch_analysis::words::count;
+
+use crate::terminal::{self, Ink, Style};
+
+/// The width of the mark and the topic.
+const MARGIN: usize = 24;
+const LEAST_TEXT_WIDTH: usize = 30;
+
+pub struct Sheet {
+    style: Style,
+    failures: usize,
+    warnings: usize,
+}
+
+/// A closed pipe is no reason to stop: the exit status is still wanted.
+fn print(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+impl Sheet {
+    pub fn new() -> Self {
+        Self {
+            style: Style::of_stdout(),
+            failures: 0,
+            warnings: 0,
+        }
+    }
+
+    fn row(&self, ink: Ink, mark: &str, topic: &str, text: impl Display) {
+        let room = |width: usize| width.saturating_sub(MARGIN).max(LEAST_TEXT_WIDTH);
+        let (text, mark) = (text.to_string(), format!("{mark:4}"));
+        let text = terminal::clean(&text);
+        let mut margin = format!("{}  {topic:16}  ", self.style.paint(ink, &mark));
+        for line in terminal::wrap(&text, self.style.width.map_or(usize::MAX, room)) {
+            print(format_args!("{margin}{line}"));
+            margin = " ".repeat(MARGIN);
+        }
+    }
+
+    pub fn ok(&mut self, topic: &str, text: impl Display) {
+        self.row(Ink::Good, "ok", topic, text);
+    }
+
+    /// One more line of the check above.
+    pub fn more(&mut self, text: impl Display) {
+        self.row(Ink::Plain, "", "", text);
+    }
+
+    pub fn skip(&mut self, topic: &str, text: impl Display) {
+        self.row(Ink::Faint, "skip", topic, text);
+    }
+
+    /// Recording works, and gives less than it could.
+    pub fn warn(&mut self, topic: &str, text: impl Display, remedy: impl Display) {
+        self.warnings += 1;
+        self.row(Ink::Warning, "warn", topic, text);
+        self.more(format_args!("fix: {remedy}"));
+    }
+
+    pub fn fail(&mut self, topic: &str, text: impl Display, remedy: impl Display) {
+        self.failures += 1;
+        self.row(Ink::Error, "FAIL", topic, text);
+        self.more(format_args!("fix: {remedy}"));
+    }
+
+    pub fn finish(&self, recording_was_tried: bool) -> ExitCode {
+        let verdict = match (self.failures, self.warnings) {
+            (0, _) if !recording_was_tried => {
+                "No GPU is usable here, so recording was not tried. Nothing else failed.".to_owned()
+            }
+            (0, 0) => "Recording works here.".to_owned(),
+            (0, warnings) => format!("Recording works here, with {}.", count(warnings, "warning")),
+            (failures, _) => format!("{} failed.", count(failures, "check")),
+        };
+        print(format_args!(
+            "\n{}",
+            self.style.paint(Ink::Strong, &verdict)
+        ));
+        ExitCode::from(u8::from(self.failures > 0))
+    }
+}
