@@ -29,6 +29,11 @@ pub trait Surroundings {
 
     /// A line of a source file, if the file is at hand. A relative `file` counts from `cwd`.
     fn source(&self, cwd: Option<&str>, file: &str, line: u32) -> Option<SourceLine>;
+
+    /// Whether host names, user names, directories, arguments and source text are left out.
+    fn redacts(&self) -> bool {
+        false
+    }
 }
 
 /// A line of source text.

@@ -50,6 +50,7 @@ macro_rules! words {
 
 mod advice;
 mod assemble;
+mod compare;
 mod findings;
 mod fold;
 mod growth;
@@ -64,6 +65,7 @@ mod stack;
 pub mod words;
 
 pub use assemble::{analyse, list_runs};
+pub use compare::{Comparison, GpuChange, Mistake, SiteChange, compare};
 pub use fold::{Shared, Trace};
 pub use input::*;
 pub use report::*;

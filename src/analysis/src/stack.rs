@@ -223,6 +223,11 @@ impl Frame {
         }
     }
 
+    /// Whether it is Python code of the user's own, not a package's or the interpreter's.
+    pub fn is_users(&self) -> bool {
+        self.file.is_some() && self.owner() == Owner::User
+    }
+
     fn deserialises(&self) -> bool {
         let (file, name) = (self.path(), self.name());
         let loads = name.contains("load") || name.contains("restore");
@@ -403,6 +408,34 @@ pub(crate) fn demangle(symbol: String) -> String {
 }
 
 impl Site {
+    /// The same place, with `short_file` counted from the process's directory if it lies within.
+    pub(crate) fn seen_from(mut self, cwd: Option<&str>) -> Self {
+        let within = cwd.and_then(|cwd| self.short_file.strip_prefix(cwd)?.strip_prefix('/'));
+        let short = within.unwrap_or(&self.short_file);
+        self.short_file = short.trim_start_matches("./").to_owned();
+        self
+    }
+
+    /// The place for a table: as it is displayed, without a long path's directories.
+    pub fn brief(&self) -> String {
+        let long = self.short_file.starts_with('/') || self.short_file.len() > 40;
+        let file = if long {
+            file_name(&self.short_file)
+        } else {
+            &self.short_file
+        };
+        let function = self
+            .function
+            .as_deref()
+            .map(|name| crate::words::shorten(name, 40));
+        Self {
+            short_file: file.to_owned(),
+            function,
+            ..self.clone()
+        }
+        .to_string()
+    }
+
     /// The place without its function, such as `train.py:41` or `libnccl.so.2+0x1a2b`.
     pub fn place(&self) -> String {
         match (self.line, self.offset) {

@@ -1,24 +1,27 @@
-//! The report's arguments, and the steps from them to its output.
+//! The report's arguments, and what both programs do with their output and exit status.
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::LazyLock;
 
-use crate::Failure;
 use crate::load::Traces;
 use crate::render::{self, Format};
-use crate::terminal::{self, Style};
+use crate::view::{View, ViewArgs};
+use crate::{Failure, library};
 
 pub const REPORT_EXAMPLES: &str = "\
 Examples:
-  LD_PRELOAD=libgpuwatch.so torchrun train.py    record, into trace/
+  LD_PRELOAD=$(gpuwatch lib) torchrun train.py   record, into trace/
   gpuwatch-report                                report on the newest run there
-  gpuwatch-report --list-runs                    list the runs, then pick one with --run
-  gpuwatch-report --format json node1/ node2/    one report on traces from two nodes
+  gpuwatch-report --list-runs                    list the runs, to pick with --run
+  gpuwatch-report --format json node1/ node2/    one report on two nodes' traces
+  gpuwatch-report --format html --redact -o report.html     for a bug report
+  gpuwatch-report --baseline main/ --fail-on warning --fail-on-growth 5%
 
-Exit status: 0 analysed, 1 --fail-on met, 2 bad usage or no readable trace.";
+Exit status: 0 analysed, 1 a gate is met, 2 bad usage or no readable trace.";
 
 /// The version and the commit.
 pub fn version() -> &'static str {
@@ -30,81 +33,72 @@ pub fn version() -> &'static str {
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct ReportArgs {
     /// Trace files, or directories to search recursively
-    #[arg(value_name = "PATH", default_value = "trace")]
-    pub paths: Vec<PathBuf>,
-
-    /// The form of the report
-    #[arg(long, value_enum, default_value_t)]
-    pub format: Format,
-
-    /// Write the report to FILE, not to standard output
-    #[arg(short, long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
+    #[arg(value_name = "PATH", default_value = "trace", value_hint = clap::ValueHint::AnyPath)]
+    paths: Vec<PathBuf>,
 
     /// List the runs in the traces, the newest first
-    #[arg(long, conflicts_with = "run")]
-    pub list_runs: bool,
+    #[arg(long, conflicts_with_all = ["run", "fail_on", "baseline"])]
+    list_runs: bool,
 
     /// Report on this run, not the newest; the start of its id is enough
     #[arg(long, value_name = "ID")]
-    pub run: Option<String>,
+    run: Option<String>,
+
+    #[command(flatten)]
+    view: ViewArgs,
 }
 
-/// Makes the report, and gives the program's exit status.
-pub fn report(arguments: &ReportArgs) -> ExitCode {
-    try_report(arguments).unwrap_or_else(|failure| {
+/// A command's exit status. A failure is printed, and is status 2.
+pub fn finish(outcome: Result<ExitCode, Failure>) -> ExitCode {
+    outcome.unwrap_or_else(|failure| {
         failure.complain();
         ExitCode::from(2)
     })
 }
 
-fn try_report(arguments: &ReportArgs) -> Result<ExitCode, Failure> {
+pub fn report(arguments: &ReportArgs) -> Result<ExitCode, Failure> {
+    let view = View::prepare(&arguments.view)?;
     let mut traces = Traces::new(arguments.paths.clone());
     traces.refresh(io::stderr().is_terminal())?;
-    if let Some(output) = arguments
-        .output
-        .as_ref()
-        .filter(|output| traces.has_file(output))
-    {
-        return Err(Failure::new(format!(
-            "{} is a trace, and -o would overwrite it",
-            output.display()
-        )));
+    if !arguments.list_runs {
+        return view.show(&mut traces, arguments.run.as_deref());
     }
-    let style = if arguments.output.is_some() {
-        Style::plain()
-    } else {
-        Style::of_stdout()
-    };
-    if arguments.list_runs {
-        let runs = traces.runs();
-        emit(arguments, |out| match arguments.format {
-            Format::Json => render::json::write_runs(&runs, out),
-            _ => render::text::write_runs(&runs, &style, out),
-        })?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    let report = traces.report(arguments.run.as_deref())?;
-    // The text report has the warnings too, and a terminal need not show them twice.
-    if arguments.format != Format::Text || arguments.output.is_some() || !io::stdout().is_terminal()
-    {
-        report
-            .warnings
-            .iter()
-            .for_each(|warning| terminal::complain(&format!("gpuwatch: {warning}")));
-    }
-    emit(arguments, |out| {
-        render::write(arguments.format, &report, &style, out)
+    let view = &arguments.view;
+    view.spare(&traces)?;
+    traces.set_redacted(view.redact);
+    let runs = traces.runs();
+    emit(view.output.as_deref(), |out| match view.format {
+        Format::Json => render::json::write_runs(&runs, out),
+        _ => render::text::write_runs(&runs, &view.style(), out),
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Writes to `-o` or stdout. A reader that has gone away, as `head` does, is no failure.
-fn emit(
-    arguments: &ReportArgs,
+pub fn print_library() -> Result<ExitCode, Failure> {
+    let path = library::preloadable().map_err(Failure::new)?;
+    emit(None, |out| {
+        out.write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn print_completions(
+    shell: clap_complete::Shell,
+    mut command: clap::Command,
+) -> Result<ExitCode, Failure> {
+    // The generator panics on a closed pipe, so it writes to memory.
+    let (name, mut script) = (command.get_name().to_owned(), Vec::new());
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    emit(None, |out| out.write_all(&script))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Writes to a file or stdout. A reader that has gone away, as `head` does, is no failure.
+pub(crate) fn emit(
+    file: Option<&Path>,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<(), Failure> {
-    let sink: io::Result<Box<dyn Write>> = match &arguments.output {
+    let sink: io::Result<Box<dyn Write>> = match file {
         Some(path) => File::create(path).map(|file| Box::new(file) as _),
         None => Ok(Box::new(io::stdout().lock())),
     };
@@ -113,10 +107,7 @@ fn emit(
         .and_then(|mut out| write(&mut out).and_then(|()| out.flush()));
     match outcome {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            let place = arguments
-                .output
-                .as_ref()
-                .map_or("standard output".into(), |path| path.display().to_string());
+            let place = file.map_or("standard output".into(), |path| path.display().to_string());
             Err(Failure::new(format!(
                 "cannot write the report to {place}: {error}"
             )))

@@ -1,11 +1,18 @@
 //! What `gpuwatch-report` and `gpuwatch` share: loading traces, and rendering the analysis.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod cli;
+#[cfg(clippy)]
+pub mod doctor;
+mod gate;
+pub mod library;
 pub mod load;
 pub mod render;
+pub mod run;
 pub mod terminal;
+pub mod top;
+mod view;
 
 /// Why there is no report: bad usage or no readable trace. The program exits with status 2.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,6 +3,8 @@
 mod memory;
 mod status;
 
+use std::cell::OnceCell;
+
 use crate::job::claim::launcher_of;
 use crate::job::{Job, ProcId};
 use crate::{
@@ -16,8 +18,12 @@ pub fn analyse(
     run: Option<&str>,
     surroundings: &dyn Surroundings,
 ) -> Result<Report, Error> {
+    let copies = OnceCell::new();
     let mut job = Job::new(inputs, surroundings);
     job.view(job.find_run(run)?);
+    if surroundings.redacts() {
+        job.redact(&copies);
+    }
     let (mistakes, errors) = findings::find(&job);
     let mut run = summarise(&job, job.run);
     for (attempt, error) in run.attempts.iter_mut().zip(errors) {
@@ -41,6 +47,7 @@ pub fn analyse(
             .filter(|&run| run != job.run)
             .map(|run| summarise(&job, run))
             .collect(),
+        baseline: None,
         verdicts: Vec::new(),
         marks: marks(&job),
     };
@@ -60,7 +67,11 @@ pub fn analyse(
 
 /// The runs among the inputs, the newest first.
 pub fn list_runs(inputs: &[Input], surroundings: &dyn Surroundings) -> Vec<Run> {
-    let job = Job::new(inputs, surroundings);
+    let copies = OnceCell::new();
+    let mut job = Job::new(inputs, surroundings);
+    if surroundings.redacts() {
+        job.redact(&copies);
+    }
     (0..job.plans.len())
         .map(|run| summarise(&job, run))
         .collect()

@@ -4,11 +4,13 @@ mod bounds;
 mod history;
 mod host;
 mod memory;
+mod redact;
 mod shared;
 mod usage;
 
 pub(crate) use history::{Progress, Rise, Row, Timeline};
 pub(crate) use host::HostSide;
+pub(crate) use redact::Redactor;
 pub(crate) use shared::Device;
 pub use shared::Shared;
 pub(crate) use usage::{LARGEST_CONTEXT, Refused, RowKey, Usage};

@@ -5,6 +5,7 @@ mod gpus;
 mod homes;
 mod naming;
 mod process;
+mod redact;
 mod roles;
 mod runs;
 
@@ -181,15 +182,10 @@ impl<'a> Job<'a> {
 
     /// The user's line in a stack of that process, with its source text if that is at hand.
     pub fn site(&self, id: ProcId, stack: Option<&std::sync::Arc<Stack>>) -> Option<Site> {
-        let mut site = stack?.site()?;
         let header = &self[id].trace.header;
         let cwd = header.cwd.as_deref();
-        let within = cwd.and_then(|cwd| site.short_file.strip_prefix(cwd)?.strip_prefix('/'));
-        site.short_file = within
-            .unwrap_or(&site.short_file)
-            .trim_start_matches("./")
-            .to_owned();
-        if let Some(line) = site.line {
+        let mut site = stack?.site()?.seen_from(cwd);
+        if let Some(line) = site.line.filter(|_| !self.surroundings.redacts()) {
             let mut sources = self.sources.borrow_mut();
             let found = (sources.entry((cwd, site.file.clone(), line)))
                 .or_insert_with(|| self.surroundings.source(cwd, &site.file, line));

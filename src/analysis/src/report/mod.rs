@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use gpuwatch_trace::Kind;
 
-use crate::{Site, Stack};
+use crate::{Comparison, Site, Stack};
 
 /// The version of the JSON report.
 pub const SCHEMA: u32 = 1;
@@ -44,6 +44,9 @@ output! {
         pub hang: Option<Hang>,
         /// The other runs in the same traces, the newest first.
         pub other_runs: Vec<Run>,
+        /// What changed since another run; only with `--baseline`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub baseline: Option<Comparison>,
         /// The findings as they are said to people: one for each mistake, the most severe first.
         #[serde(skip)]
         pub verdicts: Vec<Verdict>,

@@ -2,12 +2,19 @@
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use gpuwatch_report::cli::{self, ReportArgs};
+use gpuwatch_report::{run, top};
+
+const EXAMPLES: &str = "\
+Examples:
+  gpuwatch run -- torchrun --nproc-per-node 4 train.py    record, then report
+  gpuwatch top                                            watch it meanwhile
+  LD_PRELOAD=$(gpuwatch lib) srun python train.py         record only";
 
 /// A flight recorder for GPU memory.
 #[derive(Parser)]
-#[command(name = "gpuwatch", version = cli::version())]
+#[command(name = "gpuwatch", version = cli::version(), after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -15,12 +22,29 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Record a command, then report on it
+    #[command(after_help = run::EXAMPLES)]
+    Run(run::RunArgs),
+    /// Watch a running job
+    #[command(after_help = top::EXAMPLES)]
+    Top(top::TopArgs),
     /// Report on recorded traces, as gpuwatch-report does
+    #[command(after_help = cli::REPORT_EXAMPLES)]
     Report(ReportArgs),
+    /// Print the path of the library, for LD_PRELOAD
+    Lib,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
     match Cli::parse().command {
-        Command::Report(arguments) => cli::report(&arguments),
+        Command::Run(arguments) => cli::finish(run::run(&arguments)),
+        Command::Top(arguments) => cli::finish(top::top(&arguments)),
+        Command::Report(arguments) => cli::finish(cli::report(&arguments)),
+        Command::Lib => cli::finish(cli::print_library()),
+        Command::Completions { shell } => {
+            cli::finish(cli::print_completions(shell, Cli::command()))
+        }
     }
 }

@@ -18,6 +18,7 @@ pub(super) struct Machine {
     boot_id: Option<String>,
     /// The PID namespace, if it is the one that `/proc` shows.
     pid_ns: Option<u64>,
+    pub redacts: bool,
 }
 
 fn unix_us(time: SystemTime) -> u64 {
@@ -30,6 +31,7 @@ impl Machine {
         let own_proc = fs::read_link("/proc/self")
             .is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
         Self {
+            redacts: false,
             boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id")
                 .ok()
                 .map(|id| id.trim().to_owned()),
@@ -81,6 +83,10 @@ impl Machine {
 impl Surroundings for Machine {
     fn now_unix_us(&self) -> u64 {
         unix_us(SystemTime::now())
+    }
+
+    fn redacts(&self) -> bool {
+        self.redacts
     }
 
     fn source(&self, cwd: Option<&str>, file: &str, line: u32) -> Option<SourceLine> {

@@ -190,6 +190,11 @@ impl Traces {
             .collect()
     }
 
+    /// Whether runs and reports leave out what names a machine, a person or their files.
+    pub fn set_redacted(&mut self, redacted: bool) {
+        self.machine.redacts = redacted;
+    }
+
     /// The runs, the newest first.
     pub fn runs(&self) -> Vec<Run> {
         gpuwatch_analysis::list_runs(&self.inputs(), &self.machine)
@@ -199,7 +204,10 @@ impl Traces {
     pub fn report(&self, run: Option<&str>) -> Result<Report, Failure> {
         let analysed = gpuwatch_analysis::analyse(&self.inputs(), run, &self.machine);
         let mut report = analysed.map_err(|error| Failure::new(error.to_string()))?;
-        let warnings = self.warnings(Some(&report));
+        let mut warnings = self.warnings(Some(&report));
+        if self.machine.redacts {
+            redact(&mut warnings);
+        }
         report.coverage.complete &= warnings.is_empty();
         report.warnings = sentences(&warnings);
         Ok(report)
@@ -320,6 +328,19 @@ fn read_and_observe(
         .map(|modified| modified.elapsed().unwrap_or_default().as_micros() as u64);
     for part in &mut contents.parts {
         part.observed.file_age_us = age;
+    }
+}
+
+/// Numbers the files, and drops the reasons in brackets, which can quote a line.
+fn redact(warnings: &mut [Warning]) {
+    let mut numbers = HashMap::new();
+    for Warning { file, problem } in warnings {
+        let next = numbers.len() + 1;
+        *file = format!("file {}", numbers.entry(file.clone()).or_insert(next));
+        if let Some(start) = problem.find(" (") {
+            let end = problem.rfind(')').filter(|&end| end > start);
+            problem.replace_range(start..end.map_or(problem.len(), |end| end + 1), "");
+        }
     }
 }
 

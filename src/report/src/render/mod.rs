@@ -1,6 +1,11 @@
 //! Views of a [`Report`]. None has rules of its own.
 
+pub(crate) mod history;
+mod html;
 pub mod json;
+mod markdown;
+mod perfetto;
+pub(crate) mod sheet;
 pub mod text;
 
 use std::io::{self, Write};
@@ -16,6 +21,12 @@ pub enum Format {
     Text,
     /// For scripts
     Json,
+    /// For issues and CI summaries
+    Markdown,
+    /// One page with charts, which works offline
+    Html,
+    /// A timeline for ui.perfetto.dev
+    Perfetto,
 }
 
 pub fn write(
@@ -27,5 +38,8 @@ pub fn write(
     match format {
         Format::Text => text::write(report, style, out),
         Format::Json => json::write(report, out),
+        Format::Markdown => markdown::write(report, out),
+        Format::Html => html::write(report, out),
+        Format::Perfetto => perfetto::write(report, out),
     }
 }

@@ -1,8 +1,9 @@
 //! The report for a terminal: the verdict first, then the figures, then what was covered.
 
+mod baseline;
 pub mod page;
 mod tables;
-mod verdicts;
+pub(crate) mod verdicts;
 
 use std::io::{self, Write};
 
@@ -26,6 +27,9 @@ pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<
     verdicts::write(&mut page, report);
     if let Some(hang) = report.hang.as_ref().filter(|_| !quiet) {
         tables::waiting(&mut page, report, hang);
+    }
+    if let Some(comparison) = &report.baseline {
+        baseline::write(&mut page, report, comparison);
     }
     tables::memory(&mut page, report);
     // A ledger has shown the largest lines already.

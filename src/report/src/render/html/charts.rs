@@ -1,0 +1,114 @@
+//! Each GPU's chart, within a budget for the whole page.
+
+use std::cmp::Reverse;
+
+use gpuwatch_analysis::words::count;
+use gpuwatch_analysis::{Mark, MarkKind, ProcessGpu, Report, Severity, Standing};
+use serde_json::{Value, json};
+
+use super::stacks::Stacks;
+use crate::render::history::{self, Stacked};
+use crate::render::sheet;
+
+/// Figures in all charts together: some 2 MB.
+const MOST_FIGURES: usize = 250_000;
+const MOST_MARKS: usize = 20_000;
+/// Processes with a band of their own on one GPU.
+const MOST_BANDS: usize = 8;
+
+/// Each value less the one before, which is mostly 0.
+fn differences(values: &[u64]) -> Vec<i64> {
+    let befores = [0].into_iter().chain(values.iter().copied());
+    values
+        .iter()
+        .zip(befores)
+        .map(|(&value, before)| value.wrapping_sub(before) as i64)
+        .collect()
+}
+
+pub fn gpus(report: &Report, tones: &[Option<Severity>], stacks: &mut Stacks) -> Vec<Value> {
+    let (users, marks) = (history::users(report), history::marks(report));
+    let charts = users
+        .iter()
+        .filter(|users| !users.is_empty())
+        .count()
+        .max(1);
+    let gpus = report.gpus.iter().zip(users).zip(marks).zip(tones);
+    let chart = gpus.map(|(((gpu, users), mut marks), tone)| {
+        let (mut bands, mut stacked) = stack_up(report, users, &marks);
+        marks.sort_by_key(|mark| matches!(mark.kind, MarkKind::Context | MarkKind::ContextClosed | MarkKind::Exit));
+        marks.truncate((MOST_MARKS / charts).max(16));
+        let rows = (MOST_FIGURES / charts / (bands.len() + 1)).clamp(12, 6000);
+        stacked.thin(rows, marks.iter().map(|mark| mark.at_us));
+        for (band, steps) in bands.iter_mut().zip(&mut stacked.bands) {
+            // The chart starts from nothing and goes on to the run's end.
+            steps.insert(0, 0);
+            steps.extend(steps.last().copied());
+            band["steps"] = differences(steps).into();
+        }
+        let end = stacked.times.last().map_or(0, |&last| last + 1).max(report.run.duration_us);
+        let times = [&[0], &stacked.times[..], &[end]].concat();
+        let marks = marks.iter().map(|mark| {
+            let stack = stacks.add(mark.stack.as_ref());
+            json!({"at": mark.at_us, "kind": mark.kind, "process": mark.process, "bytes": mark.bytes, "stack": stack})
+        });
+        json!({
+            "label": gpu.label, "name": gpu.name, "uuid": gpu.uuid, "node": gpu.node, "tone": tone,
+            "total": gpu.total_bytes, "peak": gpu.peak_bytes,
+            "times": differences(&times), "bands": bands, "marks": marks.collect::<Vec<_>>(),
+        })
+    });
+    chart.collect()
+}
+
+/// From the bottom: contexts, then those at home on the GPU, then the strays.
+fn stack_up(
+    report: &Report,
+    mut users: Vec<(usize, &ProcessGpu)>,
+    marks: &[&Mark],
+) -> (Vec<Value>, Stacked) {
+    let is_stray = |used: &ProcessGpu| used.standing == Standing::Stray;
+    let (mut bands, mut series) = (Vec::new(), Vec::new());
+    for (stray, label) in [
+        (false, "contexts (estimated)"),
+        (true, "stray contexts (estimated)"),
+    ] {
+        let costs = users
+            .iter()
+            .filter(|(_, used)| is_stray(used) == stray && used.context_bytes.is_some());
+        for &(process, used) in costs {
+            let own = marks.iter().copied().filter(|mark| mark.process == process);
+            series.push((
+                bands.len(),
+                history::context(&report.processes[process], used, own),
+            ));
+        }
+        if series.last().is_some_and(|last| last.0 == bands.len()) {
+            bands.push(json!({"label": label, "estimated": true, "stray": stray}));
+        }
+    }
+    let somebody = !users.is_empty();
+    users.retain(|(_, used)| used.peak_bytes > 0);
+    users.sort_by_key(|(_, used)| Reverse(used.peak_bytes));
+    let rest = users.split_off(users.len().min(MOST_BANDS));
+    users.sort_by_key(|&(process, used)| (is_stray(used), process));
+    for (index, used) in users {
+        let process = &report.processes[index];
+        let label =
+            sheet::process_label(report, process) + if is_stray(used) { " (stray)" } else { "" };
+        series.push((bands.len(), history::allocated(process, used)));
+        bands.push(json!({"label": label, "process": index}));
+    }
+    if !rest.is_empty() {
+        let all = rest
+            .iter()
+            .map(|&(index, used)| history::allocated(&report.processes[index], used));
+        series.extend(all.map(|steps| (bands.len(), steps)));
+        bands.push(json!({"label": count(rest.len(), "other process")}));
+    }
+    if somebody && bands.is_empty() {
+        bands.push(json!({"label": "nothing allocated"}));
+    }
+    let stacked = Stacked::new(bands.len(), &series);
+    (bands, stacked)
+}

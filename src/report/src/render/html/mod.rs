@@ -1,0 +1,57 @@
+//! The report as one page that needs no network.
+//!
+//! Nothing from a trace is written as markup. It travels as JSON, and the page's script makes text
+//! nodes of it.
+
+mod charts;
+mod data;
+mod stacks;
+
+use std::io::{self, Write};
+
+use gpuwatch_analysis::Report;
+
+use super::text;
+use crate::terminal::Style;
+
+const HEAD: &str = concat!(
+    "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n",
+    "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n",
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; ",
+    "style-src 'unsafe-inline'; script-src 'unsafe-inline'\">\n",
+    "<title>gpuwatch</title>\n<link rel=\"icon\" href=\"data:,\">\n<style>\n",
+    include_str!("vendor/uplot/uPlot.min.css"),
+    include_str!("page/page.css"),
+    "</style>\n<body>\n",
+);
+
+const SCRIPTS: &str = concat!(
+    "<script>\n/* uPlot\n\n",
+    include_str!("vendor/uplot/LICENSE"),
+    "*/\n",
+    include_str!("vendor/uplot/uPlot.iife.min.js"),
+    "</script>\n<script>\n\"use strict\";\n",
+    include_str!("page/common.js"),
+    include_str!("page/findings.js"),
+    include_str!("page/chart.js"),
+    include_str!("page/grid.js"),
+    include_str!("page/flame.js"),
+    include_str!("page/main.js"),
+    "</script>\n</html>\n",
+);
+
+pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
+    // Some CI servers show their artefacts with scripts turned off.
+    let mut plain = Vec::new();
+    text::write(report, &Style::plain(), &mut plain)?;
+    let plain = String::from_utf8_lossy(&plain)
+        .replace('&', "&amp;")
+        .replace('<', "&lt;");
+    // Without `<`, nothing in the data can end its element.
+    let data = data::page(report).to_string().replace('<', "\\u003c");
+    writeln!(out, "{HEAD}<noscript><pre>{plain}</pre></noscript>")?;
+    write!(
+        out,
+        "<script id=\"data\" type=\"application/json\">{data}</script>\n{SCRIPTS}"
+    )
+}

@@ -1,0 +1,72 @@
+// What every part of the page needs. Text from a trace only ever becomes a text node.
+const report = JSON.parse(document.getElementById("data").textContent);
+
+/** An element: `el("p.soft", {title}, "text", child, [more])`. Null and false are left out. */
+function el(spec, ...parts) {
+  const [tag, ...classes] = spec.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.className = classes.join(" ");
+  for (const part of parts.flat(Infinity)) {
+    if (part == null || part === false) continue;
+    if (part instanceof Node || typeof part !== "object") node.append(part);
+    else for (const [name, value] of Object.entries(part)) {
+      if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+      else if (name === "style") for (const [key, text] of Object.entries(value)) node.style.setProperty(key, text);
+      else if (value != null) node.setAttribute(name, value);
+    }
+  }
+  return node;
+}
+
+function fill(parent, ...parts) {
+  parent.replaceChildren(...el("div", parts).childNodes);
+}
+
+function section(id, title, remark, ...body) {
+  return el("section", { id, "aria-label": title },
+    el("div.row", el("h2", title), remark && el("span.soft.small", remark)), body);
+}
+
+/** A table. A heading that ends in "#" is of a column of figures. */
+function table(headings, rows) {
+  const kind = (column) => (headings[column].endsWith("#") ? ".figure" : headings[column] === "Share" ? ".share" : "");
+  return el("div.scroll", el("table.lined",
+    el("thead", el("tr", headings.map((text, column) => el("th" + kind(column), { scope: "col" }, text.replace(/#$/, ""))))),
+    el("tbody", rows.map((row) => el("tr", row.map((cell, column) => el("td" + kind(column), cell)))))));
+}
+
+/** As the text report spells sizes. */
+function size(bytes) {
+  if (bytes == null) return "unknown";
+  if (bytes < 1024) return `${Math.round(bytes)} B`;
+  let value = bytes / 1024;
+  for (const unit of ["KiB", "MiB"]) {
+    if (value < 1023.5) return `${value.toFixed(value < 9.95 && value % 1 ? 1 : 0)} ${unit}`;
+    value /= 1024;
+  }
+  return value < 1023.95 ? `${value.toFixed(1)} GiB` : `${(value / 1024).toFixed(1)} TiB`;
+}
+
+/** A time since the run began, precise enough to tell apart moments `step` seconds from each other. */
+function clock(seconds, step = 0.01) {
+  const digits = Math.min(6, Math.max(0, Math.ceil(-Math.log10(step) - 1e-9)));
+  const rounded = Number(seconds.toFixed(digits));
+  if (report.seconds < 120) return `${rounded.toFixed(digits)} s`;
+  const minutes = String(Math.floor(rounded / 60) % 60).padStart(2, "0");
+  const rest = (rounded % 60).toFixed(digits).padStart(digits ? digits + 3 : 2, "0");
+  return `${Math.floor(rounded / 3600)}:${minutes}:${rest}`;
+}
+
+const token = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+
+/** A process has one colour and one pattern everywhere. */
+const shadeOf = (process) => (process == null ? null : report.processes[process].shade);
+const colourOf = (process) => (process == null ? "var(--rest)" : `var(--c${shadeOf(process) % 8})`);
+
+const SIGNS = { error: "✕", warning: "▲", note: "●", good: "✓" };
+const badge = (tone, text = tone) => el(`span.badge.${tone}`, `${SIGNS[tone]} ${text}`);
+
+function frameText(index) {
+  const frame = report.frames[index];
+  return frame.function ? `${frame.function} (${frame.place})` : frame.place;
+}

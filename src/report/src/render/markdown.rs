@@ -1,0 +1,252 @@
+//! The report in GitHub's Markdown, for issues and CI summaries.
+
+use std::io::{self, Write};
+
+use gpuwatch_analysis::words::{self, bytes, count};
+use gpuwatch_analysis::{Report, Site, Standing, Verdict};
+
+use super::sheet::{self, Table, figures, text};
+use super::text::page::Align;
+use crate::terminal::clean;
+
+/// Forges limit a comment to some 65,000 characters.
+const MOST_ROWS: usize = 64;
+const MOST_SITES: usize = 10;
+
+pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "## gpuwatch: {}\n", sheet::headline(report))?;
+    if !report.run.command.is_empty() {
+        write!(
+            out,
+            "{} · ",
+            code(&words::command(&report.run.command, 100))
+        )?;
+    }
+    writeln!(out, "{}", prose(&sheet::facts(report).join(" · ")))?;
+    list(&sheet::attempts(report), out)?;
+    for verdict in &report.verdicts {
+        finding(report, verdict, out)?;
+    }
+    if let Some(hang) = &report.hang {
+        writeln!(out, "\n### The job is waiting")?;
+        list(&[hang.summary.clone(), hang.mapping.clone()], out)?;
+    }
+    if let Some(comparison) = &report.baseline {
+        let changes = sheet::changes(report, comparison, 16);
+        writeln!(
+            out,
+            "\n### Against the baseline\n\n{}",
+            prose(&changes.remarks.join(" "))
+        )?;
+        changes
+            .tables
+            .iter()
+            .try_for_each(|found| table(found, out))?;
+    }
+    let gaps = sheet::gaps(report);
+    if !gaps.is_empty() {
+        writeln!(out, "\n### What the traces do not show")?;
+        list(&gaps, out)?;
+    }
+    folded("Processes and GPUs", &processes(report), out)?;
+    folded("Call sites", &sheet::sites(report, MOST_SITES), out)?;
+    sheet::other_runs(report).map_or(Ok(()), |others| writeln!(out, "\n{}", prose(&others)))
+}
+
+fn finding(report: &Report, verdict: &Verdict, out: &mut dyn Write) -> io::Result<()> {
+    let lead = report.lead(verdict);
+    let cause = lead
+        .cause
+        .map(|cause| format!(":{cause}"))
+        .unwrap_or_default();
+    writeln!(out, "\n### {} `{}{cause}`\n", lead.severity, lead.id)?;
+    writeln!(out, "**{}**", prose(verdict.summary.trim()))?;
+    site(lead.site.as_ref(), out)?;
+    for detail in &verdict.details {
+        writeln!(
+            out,
+            "\n**{}:** {}",
+            prose(&detail.label),
+            prose(&detail.text)
+        )?;
+        site(detail.site.as_ref(), out)?;
+    }
+    let (advice, paste) = lead.fix_parts();
+    if !advice.is_empty() {
+        writeln!(out, "\n**fix:** {}", prose(advice))?;
+    }
+    paste.map_or(Ok(()), |paste| block(paste, out))?;
+    let Some(ledger) = &lead.evidence.ledger else {
+        return Ok(());
+    };
+    writeln!(out, "\n{}:", prose(&sheet::ledger_title(report, lead)))?;
+    let rows = ledger.rows.iter().map(|row| {
+        let site = sheet::origin(row.site.as_ref(), row.stack.as_deref());
+        vec![
+            row.owner.clone(),
+            row.what.clone(),
+            bytes(row.bytes),
+            row.basis.to_string(),
+            site,
+        ]
+    });
+    let columns = vec![
+        text("Holder"),
+        text("What"),
+        figures("Size"),
+        text("Figure"),
+        text("From"),
+    ];
+    table(
+        &Table {
+            columns,
+            rows: rows.collect(),
+        },
+        out,
+    )
+}
+
+fn site(site: Option<&Site>, out: &mut dyn Write) -> io::Result<()> {
+    let Some(site) = site else { return Ok(()) };
+    let changed = if site.source_changed {
+        " (the file has changed since the run)"
+    } else {
+        ""
+    };
+    writeln!(out, "\nAt {}{changed}", code(&site.to_string()))?;
+    site.source
+        .as_deref()
+        .map_or(Ok(()), |source| block(source, out))
+}
+
+fn processes(report: &Report) -> Table {
+    let mut uses: Vec<_> = (report.processes.iter())
+        .flat_map(|process| process.gpus.iter().map(move |used| (process, used)))
+        .collect();
+    if uses.len() > MOST_ROWS {
+        uses.sort_by_key(|(_, used)| used.standing != Standing::Stray);
+    }
+    let rows = uses.into_iter().map(|(process, used)| {
+        vec![
+            sheet::process_label(report, process),
+            report.gpus[used.gpu].full_label.clone(),
+            used.standing.to_string(),
+            used.context_bytes.map_or("unknown".to_owned(), bytes),
+            bytes(used.live_bytes),
+            bytes(used.peak_bytes),
+            sheet::process_state(process),
+        ]
+    });
+    let sizes = [
+        figures("Context (estimated)"),
+        figures("Live"),
+        figures("Peak"),
+    ];
+    let columns = ["Process", "GPU", "Standing"]
+        .map(text)
+        .into_iter()
+        .chain(sizes)
+        .chain([text("End")]);
+    Table {
+        columns: columns.collect(),
+        rows: rows.collect(),
+    }
+}
+
+fn folded(title: &str, content: &Table, out: &mut dyn Write) -> io::Result<()> {
+    if content.rows.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\n<details><summary>{title}</summary>")?;
+    table(content, out)?;
+    writeln!(out, "\n</details>")
+}
+
+fn table(table: &Table, out: &mut dyn Write) -> io::Result<()> {
+    if table.rows.is_empty() {
+        return Ok(());
+    }
+    let line = |cells: Vec<&str>| format!("| {} |", cells.join(" | "));
+    writeln!(
+        out,
+        "\n{}",
+        line(table.columns.iter().map(|column| column.title).collect())
+    )?;
+    writeln!(
+        out,
+        "{}",
+        line(
+            table
+                .columns
+                .iter()
+                .map(|column| if column.align == Align::Right {
+                    "--:"
+                } else {
+                    "---"
+                })
+                .collect()
+        )
+    )?;
+    for row in table.rows.iter().take(MOST_ROWS) {
+        let cells: Vec<String> = row.iter().map(|cell| prose(cell)).collect();
+        writeln!(out, "{}", line(cells.iter().map(String::as_str).collect()))?;
+    }
+    match table.rows.len().saturating_sub(MOST_ROWS) {
+        0 => Ok(()),
+        rest => writeln!(out, "\nThe JSON report has {}.", count(rest, "more row")),
+    }
+}
+
+fn list(items: &[String], out: &mut dyn Write) -> io::Result<()> {
+    if !items.is_empty() {
+        writeln!(out)?;
+    }
+    items
+        .iter()
+        .try_for_each(|item| writeln!(out, "- {}", prose(item.trim())))
+}
+
+/// Text that stays text: no markup, and no link, mention or reference that a forge would add.
+fn prose(text: &str) -> String {
+    let text = clean(text);
+    let mut safe = String::with_capacity(text.len());
+    let mut rest: &str = &text;
+    while let Some(character) = rest.chars().next() {
+        rest = &rest[character.len_utf8()..];
+        if "\\`*_[]<>|~&$#".contains(character) {
+            safe.push('\\');
+        }
+        safe.push(character);
+        // Forges look for these in the rendered text, where an escape no longer shows.
+        let links = character == ':' && rest.starts_with("//")
+            || character == 'w' && rest.starts_with("ww.");
+        if links || matches!(character, '@' | '#') {
+            safe.push_str("&#8203;");
+        }
+    }
+    safe
+}
+
+/// More backticks than `text` has in a row.
+fn fence(text: &str, least: usize) -> String {
+    let longest = text
+        .split(|character| character != '`')
+        .map(str::len)
+        .max()
+        .unwrap_or(0);
+    "`".repeat(least.max(longest + 1))
+}
+
+fn code(text: &str) -> String {
+    let (fence, text) = (fence(text, 1), clean(text));
+    let space = if text.contains('`') { " " } else { "" };
+    format!("{fence}{space}{text}{space}{fence}")
+}
+
+fn block(text: &str, out: &mut dyn Write) -> io::Result<()> {
+    let fence = fence(text, 3);
+    writeln!(out, "\n{fence}python")?;
+    text.lines()
+        .try_for_each(|line| writeln!(out, "{}", clean(line)))?;
+    writeln!(out, "{fence}")
+}

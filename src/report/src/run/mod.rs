@@ -1,0 +1,159 @@
+//! `gpuwatch run`: records a command, and then reports on it.
+
+mod supervise;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::{env, fs, thread};
+
+use gpuwatch_analysis::words::date;
+
+use crate::load::Traces;
+use crate::terminal::complain;
+use crate::view::{View, ViewArgs};
+use crate::{Failure, library};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  gpuwatch run -- torchrun --nproc-per-node 4 train.py
+  gpuwatch run --guard abort -- torchrun train.py       stop at a context on a second GPU
+  gpuwatch run --fail-on warning -- python train.py     fail a CI job on a finding
+  gpuwatch run --format html -o report.html -- python train.py
+
+Exit status: that of COMMAND. If that is 0, then 1 when a gate is met. 2 for bad usage, 126 or 127 \
+when COMMAND cannot be started.";
+
+/// How long the job's other processes get to follow it, before the report calls them alive.
+const LINGER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct RunArgs {
+    /// Make the run's own trace directory in DIR [default: GPUWATCH_DIR, or trace]
+    #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
+    dir: Option<PathBuf>,
+
+    /// When a process opens a context on a second GPU, print both stacks, or that and abort
+    #[arg(long, value_name = "MODE", value_parser = ["warn", "abort"])]
+    guard: Option<String>,
+
+    #[command(flatten)]
+    view: ViewArgs,
+
+    /// The program to record, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
+    // Whatever can be refused is refused before the job starts.
+    let library = library::preloadable().map_err(Failure::new)?;
+    let view = View::prepare(&arguments.view)?;
+    let inherited = env::var_os("GPUWATCH_DIR")
+        .filter(|dir| !dir.is_empty())
+        .map(PathBuf::from);
+    let parent = arguments
+        .dir
+        .clone()
+        .or(inherited)
+        .unwrap_or_else(|| "trace".into());
+    let directory = fresh_directory(&parent).map_err(|error| {
+        Failure::new(format!(
+            "cannot make a directory in {}: {error}; name another with --dir",
+            parent.display()
+        ))
+    })?;
+
+    let mut command = Command::new(&arguments.command[0]);
+    let preloads = library::preload_list(&library, &env::var_os("LD_PRELOAD").unwrap_or_default());
+    command
+        .args(&arguments.command[1..])
+        .env("LD_PRELOAD", preloads)
+        .env("GPUWATCH_DIR", &directory);
+    command.envs(arguments.guard.iter().map(|mode| ("GPUWATCH_GUARD", mode)));
+    let status = supervise::supervise(&mut command);
+    // This removes only an empty directory.
+    let nothing_recorded = fs::remove_dir(&directory).is_ok();
+    let status = match status {
+        Ok(status) => status,
+        Err(error) => {
+            Failure::new(format!(
+                "cannot run {}: {error}",
+                arguments.command[0].display()
+            ))
+            .complain();
+            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }));
+        }
+    };
+
+    let verdict = if nothing_recorded {
+        Err(Failure::new(
+            "no report: no process used CUDA with the recorder loaded and on",
+        ))
+    } else {
+        report(view, &directory)
+    };
+    let gate = verdict.unwrap_or_else(|failure| {
+        complain(&format!("gpuwatch: {}", failure.message));
+        // A gate that saw nothing must not pass.
+        ExitCode::from(if arguments.view.has_gate() { 2 } else { 0 })
+    });
+    Ok(if status.success() {
+        gate
+    } else {
+        supervise::end_as(status)
+    })
+}
+
+fn fresh_directory(parent: &Path) -> io::Result<PathBuf> {
+    fs::create_dir_all(parent)?;
+    let now = date(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
+    let stamp = now
+        .trim_end_matches(" UTC")
+        .replace(['-', ':'], "")
+        .replace(' ', "-");
+    let mut number = 1;
+    loop {
+        let suffix = if number > 1 {
+            format!("-{number}")
+        } else {
+            String::new()
+        };
+        let directory = std::path::absolute(parent)?.join(format!("run-{stamp}{suffix}"));
+        match fs::DirBuilder::new().mode(0o700).create(&directory) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
+            made => return made.map(|()| directory),
+        }
+    }
+}
+
+fn report(view: View, directory: &Path) -> Result<ExitCode, Failure> {
+    let mut traces = Traces::new(vec![directory.to_owned()]);
+    traces.refresh(io::stderr().is_terminal())?;
+    let start = Instant::now();
+    while start.elapsed() < LINGER
+        && traces
+            .inputs()
+            .iter()
+            .any(|input| input.observed.alive == Some(true))
+    {
+        thread::sleep(LINGER / 20);
+        traces.refresh(false)?;
+    }
+    if io::stdout().is_terminal() {
+        complain("");
+    }
+    let status = view.show(&mut traces, None)?;
+    complain(&format!(
+        "gpuwatch: the traces are in {}",
+        directory.display()
+    ));
+    Ok(status)
+}

@@ -1,0 +1,219 @@
+//! What the live view says about a report.
+
+use std::cmp::Reverse;
+
+use gpuwatch_analysis::words::{bytes, count};
+use gpuwatch_analysis::{End, Gpu, Outcome, Process, ProcessGpu, Report, Standing};
+
+use crate::render::history;
+use crate::render::sheet::{self, Table, figures, text};
+use crate::render::text::page::{Column, Page, bar};
+use crate::render::text::verdicts::ink;
+use crate::terminal::Ink;
+
+const MOST_GPUS: usize = 32;
+const MOST_PER_GPU: usize = 16;
+const MOST_SITES: usize = 8;
+const MINUTE: u64 = 60_000_000;
+const BAR: usize = 20;
+
+type User<'a> = (&'a Process, &'a ProcessGpu);
+
+pub fn say(page: &mut Page, text: &str, ink: Ink) {
+    page.sentence(("", Ink::Plain), (text, ink), 2);
+}
+
+pub fn write(page: &mut Page, report: &Report) {
+    let facts = sheet::facts(report);
+    page.sentence(
+        ("gpuwatch top  ", Ink::Strong),
+        (&format!("{}, {}", facts[1], facts[0]), Ink::Plain),
+        2,
+    );
+    say(page, &sheet::headline(report), Ink::Plain);
+    page.gap();
+    for verdict in &report.verdicts {
+        let lead = report.lead(verdict);
+        let tag = format!("{}[{}]: ", lead.severity, lead.id);
+        page.sentence(
+            (&tag, ink(lead.severity)),
+            (&verdict.summary, Ink::Strong),
+            2,
+        );
+        lead.site.iter().for_each(|site| page.site(2, site));
+    }
+    report
+        .hang
+        .iter()
+        .for_each(|hang| page.sentence(("waiting: ", Ink::Note), (&hang.summary, Ink::Strong), 2));
+    gpus(page, report);
+    sites(report).lay_out(page);
+    page.gap();
+    for gap in sheet::gaps(report)
+        .into_iter()
+        .chain(sheet::other_runs(report))
+    {
+        say(page, &gap, Ink::Faint);
+    }
+}
+
+fn gpus(page: &mut Page, report: &Report) {
+    let mut all: Vec<_> = history::users(report)
+        .into_iter()
+        .enumerate()
+        .filter(|(_, users)| !users.is_empty())
+        .collect();
+    let left_out = all.len().saturating_sub(MOST_GPUS);
+    if left_out > 0 {
+        let mut worst = vec![None; report.gpus.len()];
+        for finding in &report.findings {
+            finding
+                .gpu_index
+                .into_iter()
+                .for_each(|gpu| worst[gpu] = worst[gpu].max(Some(finding.severity)));
+        }
+        all.sort_by_key(|&(gpu, _)| Reverse((worst[gpu], report.gpus[gpu].peak_bytes)));
+    }
+    let (mut levels, mut rows) = (Vec::new(), Vec::new());
+    for (gpu, users) in all.into_iter().take(MOST_GPUS) {
+        let gpu = &report.gpus[gpu];
+        let mut users: Vec<User> = users
+            .into_iter()
+            .map(|(process, used)| (&report.processes[process], used))
+            .collect();
+        users.sort_by_key(|(process, used)| (process.end != End::Running, used.standing));
+        levels.push(level(gpu, &users, report.run.outcome == Outcome::Running));
+        rows.extend(
+            users
+                .iter()
+                .take(MOST_PER_GPU)
+                .map(|&user| row(report, gpu, user)),
+        );
+        if users.len() > MOST_PER_GPU {
+            let mut cells = vec![
+                gpu.full_label.clone(),
+                format!("{} more", users.len() - MOST_PER_GPU),
+            ];
+            cells.resize(COLUMNS.len(), String::new());
+            rows.push((cells, Ink::Faint));
+        }
+    }
+    if levels.is_empty() {
+        return;
+    }
+    Table {
+        columns: vec![
+            text(""),
+            Column::left("", 2),
+            figures(""),
+            Column::left("", 1),
+        ],
+        rows: levels,
+    }
+    .lay_out(page);
+    if left_out > 0 {
+        say(
+            page,
+            &format!("  and {}", count(left_out, "more GPU")),
+            Ink::Faint,
+        );
+    }
+    page.gap();
+    page.table(&COLUMNS, &rows);
+}
+
+/// What the job holds on a GPU now or, after its end, held at the peak.
+fn level(gpu: &Gpu, users: &[User], running: bool) -> Vec<String> {
+    let alive = || {
+        users
+            .iter()
+            .filter(|(process, _)| process.end == End::Running)
+            .map(|(_, used)| used)
+    };
+    let live: u64 = alive().map(|used| used.live_bytes).sum();
+    let (held, about, what) = match alive().filter_map(|used| used.context_bytes).sum() {
+        _ if !running => (gpu.peak_bytes, "", "allocated at the peak"),
+        0 => (live, "", "allocated"),
+        contexts => (live + contexts, "~", "with contexts"),
+    };
+    let gauge = gpu
+        .total_bytes
+        .map(|total| format!("[{:BAR$}]", bar(held, total, BAR as u64)));
+    let of = gpu
+        .total_bytes
+        .map(|total| format!(" of {}", bytes(total)))
+        .unwrap_or_default();
+    vec![
+        gpu.full_label.clone(),
+        gauge.unwrap_or_default(),
+        format!("{about}{}{of}", bytes(held)),
+        what.to_owned(),
+    ]
+}
+
+const COLUMNS: [Column; 9] = [
+    Column::left("GPU", 0),
+    Column::left("Process", 0),
+    Column::left("Here", 0),
+    Column::right("Live", 0),
+    Column::right("Peak", 3),
+    Column::right("Context", 4),
+    Column::right("Last min", 2),
+    Column::left("State", 1),
+    Column::left("Last line", 5),
+];
+
+fn row(report: &Report, gpu: &Gpu, (process, used): User) -> (Vec<String>, Ink) {
+    let earlier = used
+        .timeline
+        .iter()
+        .rfind(|point| point.at_us + MINUTE <= process.end_us);
+    let cells = vec![
+        gpu.full_label.clone(),
+        sheet::process_label(report, process),
+        used.standing.to_string(),
+        bytes(used.live_bytes),
+        bytes(used.peak_bytes),
+        used.context_bytes
+            .map(|size| format!("~{}", bytes(size)))
+            .unwrap_or_default(),
+        sheet::change(earlier.map_or(0, |point| point.live), used.live_bytes),
+        sheet::process_state(process),
+        process
+            .last_site
+            .as_ref()
+            .map(|site| site.place())
+            .unwrap_or_default(),
+    ];
+    (
+        cells,
+        if used.standing == Standing::Stray {
+            Ink::Warning
+        } else {
+            Ink::Plain
+        },
+    )
+}
+
+fn sites(report: &Report) -> Table {
+    let mut sites = Vec::from_iter(&report.top_sites);
+    sites.sort_by_key(|site| Reverse((site.live_bytes, site.peak_bytes)));
+    let rows = sites.into_iter().take(MOST_SITES).map(|used| {
+        vec![
+            sheet::site_of(used),
+            bytes(used.live_bytes),
+            bytes(used.peak_bytes),
+            used.processes.to_string(),
+        ]
+    });
+    let columns = vec![
+        text("Site"),
+        figures("Live"),
+        Column::right("Peak", 1),
+        Column::right("Processes", 2),
+    ];
+    Table {
+        columns,
+        rows: rows.collect(),
+    }
+}

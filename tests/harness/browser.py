@@ -1,0 +1,38 @@
+"""The HTML report in a real browser, with no network."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .support import need
+from .terminal import extra_module
+
+
+@contextlib.contextmanager
+def chromium() -> Iterator[Any]:
+    program = need("chromium")
+    with extra_module("playwright", "playwright.sync_api").sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, timeout=120_000)
+        yield browser
+        browser.close()
+
+
+@contextlib.contextmanager
+def visit(browser: Any, file: Path, **options: Any) -> Iterator[Any]:
+    """Opens the page. It fails the test by any error, dialog or request for something else."""
+    settings = {"viewport": {"width": 1280, "height": 900}, "offline": True, **options}
+    context = browser.new_context(**settings)
+    context.set_default_timeout(120_000)
+    page, trouble, address = context.new_page(), [], file.as_uri()
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
+    page.on("console", lambda message: message.type == "error" and trouble.append(message))
+    page.on("request", lambda request: request.url != address and trouble.append(request))
+    try:
+        page.goto(address)
+        assert not trouble
+        yield page
+        assert not trouble
+    finally:
+        context.close()

@@ -1,0 +1,118 @@
+"""--fail-on, --allow, --baseline and --fail-on-growth."""
+
+import textwrap
+
+import pytest
+
+from harness import MiB, line_of
+from harness.jobs import STRAY, small_gpus, starve_rank_0
+
+STRAYED = ("stray-context", "default-device")
+
+
+def record(node, *arguments, source=STRAY, nproc=3, **env):
+    script = node.write("train.py", source)
+    node.ranks(script, *arguments, nproc=nproc, env=env)
+    return script
+
+
+@pytest.fixture
+def elsewhere(node):
+    """Another machine with other GPUs, another name and traces of its own."""
+    peer = small_gpus(node).peer()
+    peer.trace_dir = peer.dir / "trace"
+    return peer
+
+
+def test_fail_on_goes_by_severity_in_every_format(node):
+    record(small_gpus(node))
+    node.report_text()
+    node.report_text("--fail-on", "error")
+    for name in ("text", "json", "markdown", "html", "perfetto"):
+        assert "stray-context" in node.report_text("--format", name, "--fail-on=warning", status=1)
+
+
+def test_an_allowed_finding_is_still_listed_as_a_note(node):
+    starve_rank_0(small_gpus(node), node.script(STRAY))
+    report = node.report("--allow", "out-of-memory", "--fail-on", "error")
+    assert [each["severity"] for each in report["findings"]] == ["warning", "note"]
+    assert report.problems == [STRAYED]
+    gate = ["--fail-on", "warning", "--allow", "out-of-memory", "--allow"]
+    node.report(*gate, "stray-context:import-time", status=1)
+    text = node.report_text(*gate, "stray-context:default-device")
+    assert "note[stray-context]" in text
+    assert "accepted by --allow" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "help"),
+    [
+        (["--allow", "stray"], "stray-context"),
+        (["--allow", "stray-context:growth"], "checkpoint-load"),
+        (["--allow", "killed:x"], "has no causes"),
+        (["--fail-on", "note"], "warning"),
+        (["--fail-on-growth", "5%"], "--baseline"),
+        (["--baseline", "trace", "--fail-on-growth", "5"], "200MiB"),
+        (["--baseline", "nowhere"], "nowhere"),
+    ],
+)
+def test_a_gate_that_could_never_fail_is_refused(node, arguments, help):
+    node.python("import minicuda; minicuda.alloc(1)")
+    assert help in node.run_report(node.trace_dir, *arguments, status=2).stderr
+
+
+def test_a_fix_shows_as_a_finding_gone_and_bytes_won_back(node, elsewhere):
+    script = record(elsewhere)
+    record(node, "fixed")
+    against = ["--baseline", elsewhere.trace_dir]
+    changes = node.report(*against, "--fail-on=warning", "--fail-on-growth=0")["baseline"]
+    assert changes["new"] == changes["unchanged"] == []
+    assert [(gone["id"], gone["bytes"]) for gone in changes["gone"]] == [
+        ("stray-context", 2 * (128 + 50) * MiB)
+    ]
+    assert [gpu["after_bytes"] for gpu in changes["gpus"]] == [96 * MiB] * 3
+    assert changes["gpus"][0]["before_bytes"] >= 128 * MiB
+    [site] = changes["sites"]
+    assert site["before_site"]["line"] == line_of(script, "stray")
+    assert (site["before_bytes"], site["after_bytes"]) == (256 * MiB, 0)
+    for name in ("text", "markdown", "html"):
+        assert "356 MiB won back" in node.report_text(*against, "--format", name)
+    back = elsewhere.report("--baseline", node.trace_dir, "--fail-on=warning", status=1)
+    assert [new["id"] for new in back["baseline"]["new"]] == ["stray-context"]
+
+
+def test_a_known_finding_is_not_new_on_other_lines_hosts_and_gpus(node, elsewhere):
+    record(elsewhere, nproc=2)
+    moved = "# a\n# b\n# c\n" + textwrap.dedent(STRAY).lstrip()
+    record(node, source=moved, nproc=2, CUDA_VISIBLE_DEVICES="2,1")
+    changes = node.report("--baseline", elsewhere.trace_dir, "--fail-on=warning")["baseline"]
+    assert [(same["id"], same["cause"]) for same in changes["unchanged"]] == [STRAYED]
+    assert changes["new"] == changes["gone"] == changes["sites"] == []
+    assert [gpu["label"] for gpu in changes["gpus"]] == ["GPU 2", "GPU 1"]
+
+
+def test_a_run_compared_with_itself_has_nothing_new_and_says_why(node):
+    record(small_gpus(node))
+    assert "with itself" in node.run_report("--baseline=trace", "--fail-on=warning").stderr
+
+
+def test_the_same_kind_of_mistake_in_another_function_is_new(node, elsewhere):
+    record(elsewhere)
+    record(node, source=STRAY.replace("restore", "warm_up"))
+    text = node.report_text("--baseline", elsewhere.trace_dir, "--fail-on=warning", status=1)
+    assert "won back" not in text
+
+
+def test_growth_of_the_peak_fails_past_its_limit_and_names_the_line(node):
+    record(small_gpus(node), "fixed", GPUWATCH_RUN="main")
+    moved = "# a\n" + textwrap.dedent(STRAY).lstrip()
+    script = record(node, "fixed", source=moved, WEIGHTS_MB=88, GPUWATCH_RUN="branch")
+    against = ["--baseline", node.trace_dir, "--fail-on-growth"]
+    for limit, status in (("25%", 0), ("24.9%", 1), ("24MiB", 0), ("23MiB", 1)):
+        changes = node.report(*against, limit, status=status)["baseline"]
+    assert changes["run"]["id"] == "main"
+    [site] = changes["sites"]
+    line = line_of(script, "weights")
+    assert (site["before_site"]["line"], site["site"]["line"]) == (line - 1, line)
+    assert site["after_bytes"] - site["before_bytes"] == 3 * 24 * MiB
+    node.report("--run", "main", "--baseline-run", "branch", *against, "0")
