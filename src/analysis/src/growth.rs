@@ -97,6 +97,29 @@ fn is_paced(rises: &[Rise]) -> bool {
     launching.count() >= 2 || slow.count() * 4 >= stretches().count() * 3
 }
 
+/// Whether a row is the gradient that `backward()` starts from, which is made once in each call.
+pub(crate) fn counts_backward_calls(trace: &Trace, key: RowKey) -> bool {
+    let innermost = trace.stack(key.1).and_then(|stack| stack.python.first());
+    matches!(key.0, Kind::Tensor | Kind::Pool)
+        && innermost.is_some_and(|frame| frame.name() == "_make_grads")
+}
+
+/// The turns of a loop, from the allocation counts of its lines.
+fn turns(counts: &[u64]) -> Option<u64> {
+    let usual = commonest(counts.to_vec())?;
+    // An operator may make a temporary or two. A line that logs now and then is much rarer.
+    let divides =
+        |count: &u64| (2..=4).any(|times| usual.abs_diff(count.saturating_mul(times)) <= times);
+    Some(
+        counts
+            .iter()
+            .copied()
+            .filter(divides)
+            .min()
+            .unwrap_or(usual),
+    )
+}
+
 /// The value that is commonest, give or take one; the least of those that tie.
 fn commonest(mut counts: Vec<u64>) -> Option<u64> {
     counts.sort_unstable();
@@ -142,13 +165,25 @@ pub(crate) fn climbs<'a>(
         let length = until.allocations - from.allocations;
         let halfway = from.allocations + length / 2;
         let earliest = from.allocations.saturating_sub(length / 4 + 16);
+        let alongside = |companion: &Row| {
+            companion.allocations >= LEAST_STEPS
+                && companion.last_active >= halfway
+                && (earliest..=halfway).contains(&companion.rises[0].when.allocations)
+        };
+        // Past the recorder's rate budget a call goes on in a second row, with no native frames.
+        let same_call = |other: &RowKey| {
+            let stacks = trace.stack(key.1).zip(trace.stack(other.1));
+            other == key
+                || other.0 == key.0
+                    && stacks.is_some_and(|(a, b)| {
+                        !a.python.is_empty()
+                            && a.python == b.python
+                            && a.native.is_empty() != b.native.is_empty()
+                    })
+        };
         let in_step: Vec<&Row> = rows()
             .filter(|&(other, companion)| {
-                other != key
-                    && !layered(other)
-                    && companion.allocations >= LEAST_STEPS
-                    && companion.last_active >= halfway
-                    && (earliest..=halfway).contains(&companion.rises[0].when.allocations)
+                !same_call(other) && !layered(other) && alongside(companion)
             })
             .map(|(_, companion)| companion)
             .collect();
@@ -160,7 +195,9 @@ pub(crate) fn climbs<'a>(
                     .last()
                     .is_some_and(|r| r.when.allocations <= from.allocations)
             });
-            let tensors = settled.fold(0u64, |sum, (_, other)| sum.saturating_add(other.blocks));
+            let tensors = settled.fold(0u64, |sum, (_, other)| {
+                sum.saturating_add(other.most_blocks)
+            });
             let forward = reading(key).is_some_and(|r| r.module_call.is_some() && !r.building);
             !in_step.is_empty()
                 || forward && row.allocations > tensors.saturating_mul(2).max(MANY / 4)
@@ -179,7 +216,21 @@ pub(crate) fn climbs<'a>(
             .iter()
             .map(|companion| companion.allocations)
             .collect();
-        counts.extend((!layered(key)).then_some(row.allocations));
+        let calls = rows()
+            .filter(|(other, _)| same_call(other))
+            .fold(0u64, |sum, (_, other)| {
+                sum.saturating_add(other.allocations)
+            });
+        counts.extend((!layered(key)).then_some(calls));
+        let backward = rows().filter(|&(&other, companion)| {
+            counts_backward_calls(trace, other) && alongside(companion)
+        });
+        let steps = commonest(
+            backward
+                .map(|(_, companion)| companion.allocations)
+                .collect(),
+        )
+        .or_else(|| turns(&counts));
         let (half, last) = (
             row.rises[(row.rises.len() - 1) / 2],
             row.rises[row.rises.len() - 1],
@@ -189,9 +240,7 @@ pub(crate) fn climbs<'a>(
             key: *key,
             stack: trace.stack(key.1),
             gained,
-            steps: commonest(counts)
-                .unwrap_or(row.allocations)
-                .min(row.allocations),
+            steps: steps.unwrap_or(calls).min(calls),
             from,
             until,
             rate: (seconds > 0.0).then(|| (last.peak - half.peak) as f64 / seconds),

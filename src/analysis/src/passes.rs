@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gpuwatch_trace::Kind;
 
 use crate::fold::{Refused, RowKey, Usage};
+use crate::growth::counts_backward_calls;
 use crate::{Frame, Stack, Trace};
 
 /// A forward pass that records gradients, though no backward pass follows it.
@@ -17,8 +18,8 @@ pub(crate) struct Untrained<'a> {
     pub rows: Vec<RowKey>,
     /// Whether training stood still while the pass ran.
     pub apart: bool,
-    /// How often a backward pass had followed a training pass, at least.
-    pub trained_steps: u64,
+    /// How often `backward()` had been called, if that can be counted.
+    pub backward_calls: Option<u64>,
 }
 
 /// The frames that lead to a forward pass: those outside the model, or else outside the last call.
@@ -69,8 +70,8 @@ pub(crate) fn untrained<'a>(
     let trained: Vec<_> = forward
         .filter(|(_, row, _)| row.backward_frees > 0)
         .collect();
-    let trained_steps = trained.iter().map(|(_, row, _)| row.allocations).min()?;
-    if trained_steps < 2
+    let trained_tensors = trained.iter().map(|(_, row, _)| row.allocations).min()?;
+    if trained_tensors < 2
         || trained
             .iter()
             .any(|(_, _, other)| other.python.ends_with(own))
@@ -127,6 +128,9 @@ pub(crate) fn untrained<'a>(
         retained: held.iter().map(|row| row.1).sum(),
         rows: held.into_iter().map(|row| row.0).collect(),
         apart: since * 10 >= refused.when.allocations.saturating_sub(began) * 7,
-        trained_steps,
+        backward_calls: stacks()
+            .filter(|(key, _, _)| counts_backward_calls(trace, **key))
+            .map(|(_, row, _)| row.allocations)
+            .max(),
     })
 }

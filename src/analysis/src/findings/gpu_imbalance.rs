@@ -71,6 +71,10 @@ fn outliers<'a>(scope: Scope<'_, 'a>, mut loads: Vec<Load<'a>>, part: f64) -> Ve
         });
         lines.sort_by_key(|line| std::cmp::Reverse(line.bytes));
         lines.retain(|line| line.bytes >= (heavy.peak - typical.peak) / 20);
+        // The backward pass has no line to point at, so the largest line of the user's leads.
+        if let Some(first) = lines.iter().position(|line| frame(line).is_some()) {
+            lines[..=first].rotate_right(1);
+        }
         Excess {
             heavy,
             typical,
@@ -181,8 +185,13 @@ fn describe(scope: Scope, hits: &[&Excess]) -> Finding {
     );
     let first = lines.first().map_or(String::new(), |line| {
         format!(
-            ", {} of it from this line",
-            bytes(line.bytes.min(heavy.peak - typical.peak))
+            ", {} of it from {}",
+            bytes(line.bytes.min(heavy.peak - typical.peak)),
+            if finding.site.is_some() {
+                "this line"
+            } else {
+                "a thread with no Python"
+            }
         )
     });
     finding.say(

@@ -92,6 +92,8 @@ pub(crate) struct Rise {
 pub(crate) struct Row {
     pub live: u64,
     pub blocks: u64,
+    /// The most blocks seen at once. Tear-down does not erase it.
+    pub most_blocks: u64,
     pub allocations: u64,
     pub peak: u64,
     /// The highest level that it has stayed above from one sight of it to the next.

@@ -3,7 +3,7 @@
 use gpuwatch_trace::{Block, GpuTotals, Kind, Peak, Refusal, Sample};
 
 use super::{Progress, Refused, Trace};
-use crate::words::SECOND;
+use crate::words::{MIB, SECOND};
 use crate::{MarkKind, Point};
 
 const MOST_REFUSALS: usize = 4;
@@ -14,6 +14,15 @@ fn allocations(totals: &GpuTotals) -> u64 {
         .as_ref()
         .map_or(0, |tensors| tensors.allocations);
     totals.allocations + totals.imports + tensors
+}
+
+/// The segment that PyTorch's allocator asks for to hold a tensor, and names in its error.
+fn segment_for(tensor: u64) -> u64 {
+    if tensor > MIB && tensor < 10 * MIB {
+        20 * MIB
+    } else {
+        tensor.checked_next_multiple_of(2 * MIB).unwrap_or(tensor)
+    }
 }
 
 impl Trace {
@@ -71,6 +80,7 @@ impl Trace {
         } else {
             row.blocks.saturating_sub(1)
         };
+        row.most_blocks = row.most_blocks.max(row.blocks);
         row.update(when, block.site_live, low, block.site_live, count);
         if allocated {
             usage.last_work = when;
@@ -136,6 +146,7 @@ impl Trace {
                 totals.peak,
                 totals.allocations,
             );
+            row.most_blocks = row.most_blocks.max(totals.blocks);
             row.blocks = totals.blocks;
             row.backward_frees = totals.backward_frees;
         }
@@ -155,6 +166,8 @@ impl Trace {
 
     pub(super) fn refusal(&mut self, mut record: Box<Refusal>) {
         record.t = record.t.min(self.progress.t);
+        let tensor_bytes = (record.kind == Kind::Tensor).then_some(record.bytes);
+        record.bytes = tensor_bytes.map_or(record.bytes, segment_for);
         let (pid, when) = (
             self.header.pid,
             Progress {
@@ -199,6 +212,7 @@ impl Trace {
             rows: rows.map(|(&key, row)| (key, row.live)).collect(),
             totals: usage.totals.clone(),
             record,
+            tensor_bytes,
             when,
             driver_refused,
         });

@@ -47,7 +47,10 @@ pub(crate) struct Usage {
 /// A refusal, and the process's state on that GPU at the time.
 #[derive(Clone, Debug)]
 pub(crate) struct Refused {
+    /// For a tensor, `bytes` is the figure in PyTorch's message: see `tensor_bytes`.
     pub record: Box<Refusal>,
+    /// The tensor's own size, which the allocator rounded up to make the request.
+    pub tensor_bytes: Option<u64>,
     pub when: Progress,
     pub totals: GpuTotals,
     /// The rows that held memory.

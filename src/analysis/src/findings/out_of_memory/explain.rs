@@ -321,8 +321,11 @@ fn retained(scope: Scope, case: &Case, share: &str) -> Explanation {
         line.filter(whole).as_deref().unwrap_or("...")
     );
     let why = format!(
-        "training had fitted for {} or more; this pass records gradients too, and no backward pass has ever followed it",
-        count(pass.trained_steps as usize, "step")
+        "training had fitted{}; this pass records gradients too, and no backward pass has ever followed it",
+        pass.backward_calls.map_or(String::new(), |calls| format!(
+            " for {}",
+            count(calls as usize, "step")
+        ))
     );
     let headline = format!("this forward pass kept {share} of activations for a backward pass");
     Explanation::new(

@@ -193,11 +193,12 @@ fn describe(scope: Scope, hits: &[&Case]) -> Finding {
     for &(cause, share) in &case.diagnosis.contributing {
         finding.say("also", explain::contribution(cause, share));
     }
-    if case.usage.refusal_count > 3 {
+    // One failure in PyTorch is up to four refusals, as its allocator tries again.
+    if case.usage.refusal_count > 4 {
         finding.say(
             "note",
             format!(
-                "this is one of {} there",
+                "this is one of {} there, retries included",
                 count(case.usage.refusal_count as usize, "refusal")
             ),
         );
@@ -215,6 +216,7 @@ fn describe(scope: Scope, hits: &[&Case]) -> Finding {
 
     finding.evidence.ledger = Some(case.account.ledger.clone());
     finding.fact("request_bytes", record.bytes);
+    finding.fact("tensor_bytes", case.refused.tensor_bytes);
     finding.fact("allocated_bytes", record.allocated);
     finding.fact("reserved_bytes", record.reserved);
     finding.fact("free_bytes", case.account.free);
