@@ -104,7 +104,8 @@ pub fn some_of(items: &[impl AsRef<str>], most: usize) -> String {
 /// A command line in `most` characters, with its program and script named without directories.
 pub fn command(arguments: &[String], most: usize) -> String {
     let short = arguments.iter().enumerate().map(|(place, argument)| {
-        if place == 0 && argument.starts_with('/') || argument.ends_with(".py") {
+        let program = place == 0 || place == 1 && argument.contains("/bin/");
+        if program && argument.starts_with('/') || argument.ends_with(".py") {
             file_name(argument)
         } else {
             argument
@@ -149,7 +150,9 @@ pub fn signal(number: i32) -> String {
 
 /// A moment of the wall clock, such as "2025-03-01 14:05:09 UTC".
 pub fn date(unix_us: u64) -> String {
-    let leap = |year: u64| year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
+    let leap = |year: u64| {
+        year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400))
+    };
     let seconds = unix_us / SECOND;
     let (mut year, mut month, mut day) = (1970, 1, seconds / 86_400);
     while day >= 365 + u64::from(leap(year)) {

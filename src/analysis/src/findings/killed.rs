@@ -208,7 +208,7 @@ pub(super) fn add(scope: Scope, found: &mut Vec<Mistake>) {
     let how = if sure {
         "ended by the launcher"
     } else {
-        "ended without exiting, most likely by the launcher"
+        "ended, most likely by the launcher"
     };
     let was = agree(ended.len(), "was", "were");
     match failure.or((found.len() > before && forced).then_some(before)) {

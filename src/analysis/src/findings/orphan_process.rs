@@ -142,8 +142,8 @@ fn witnessed(scope: Scope, gpu: GpuId, proc: &Proc) -> u64 {
         let refusals = scope.job[id].trace.gpus[&ordinal]
             .refusals
             .iter()
-            .map(|refused| &refused.record);
-        let lists = |record: &&Box<gpuwatch_trace::Refusal>| {
+            .map(|refused| &*refused.record);
+        let lists = |record: &&gpuwatch_trace::Refusal| {
             record
                 .nvml
                 .iter()

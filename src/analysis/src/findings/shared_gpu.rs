@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Mistake, Scope, agree, distinct, gather};
 use crate::advice::set_device_by_rank;
 use crate::job::{GpuId, ProcId, opening_stack};
-use crate::words::bytes;
+use crate::words::{bytes, count};
 use crate::{Finding, FindingId, Role, Severity, Standing};
 
 struct Crowd {
@@ -69,16 +69,28 @@ fn describe(scope: Scope, hits: &[&Crowd]) -> Finding {
         .collect();
     let gpus: Vec<GpuId> = hits.iter().map(|hit| hit.gpu).collect();
     let idle = distinct(hits.iter().flat_map(|hit| hit.idle.iter().copied()));
+    let first = hits[0];
     let mut summary = format!(
         "{} share {}",
-        scope.who(&ids),
-        scope.gpu_names(gpus.iter().copied())
+        scope.who(&first.ranks),
+        scope.gpu_name(first.gpu)
     );
     if !idle.is_empty() {
         summary += &format!(
             ", while the job leaves {} idle",
-            scope.gpu_names(idle.iter().copied())
+            scope.gpu_names(first.idle.iter().copied())
         );
+    }
+    match hits {
+        [_] => {}
+        [_, second] => {
+            summary += &format!(
+                "; so do {} on {}",
+                scope.who(&second.ranks),
+                scope.gpu_name(second.gpu)
+            )
+        }
+        _ => summary += &format!("; other ranks share {}", count(hits.len() - 1, "more GPU")),
     }
     let severity = if idle.is_empty() {
         Severity::Note

@@ -10,6 +10,8 @@ use crate::Role;
 
 /// Up to this many allocations and launches can be a library's set-up, not work.
 const SET_UP: u64 = 16;
+/// Kernels that run beside this much memory are work, however few.
+const SET_UP_BYTES: u64 = 128 * crate::words::MIB;
 
 fn is_loader_worker(proc: &Proc) -> bool {
     proc.trace.header.name.as_deref() == Some("pt_data_worker")
@@ -120,7 +122,10 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
     for &id in members {
         let proc = &mut procs[id];
         let loader = is_loader_worker(proc);
-        let slight = proc.activity() <= SET_UP && proc.activity() * 10 <= busiest;
+        let held: u64 = proc.trace.used().map(|(_, usage)| usage.totals.peak).sum();
+        // A framework may reserve much memory as it starts, but it runs nothing on it.
+        let computes = proc.launches() > 0 && held >= SET_UP_BYTES;
+        let slight = proc.activity() <= SET_UP && proc.activity() * 10 <= busiest && !computes;
         let few_launches = proc.launches() <= SET_UP && proc.launches() * 10 <= most_launches;
         proc.role = if loader {
             Role::LoaderWorker

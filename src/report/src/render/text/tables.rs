@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpuwatch_analysis::words::{self, bytes, count, duration, grouped, numbered, some_of};
-use gpuwatch_analysis::{End, Hang, Process, ProcessGpu, Report, Role, Standing};
+use gpuwatch_analysis::words::{self, bytes, count, duration, numbered, some_of};
+use gpuwatch_analysis::{End, Hang, Process, ProcessGpu, Report, Role, Site, SiteUse, Standing};
 use gpuwatch_trace::Kind;
 
 use super::page::{Column, Page};
@@ -136,8 +136,9 @@ pub fn memory(page: &mut Page, report: &Report) {
         groups.into_values().collect::<Vec<_>>()
     };
     let fits = |level: u8| {
-        Some(fold(level))
-            .filter(|groups| groups.len() <= if level < 2 { MOST_ROWS } else { MOST_ROWS / 2 })
+        Some(fold(level)).filter(|groups| {
+            groups.len() <= [MOST_ROWS * 3 / 4, MOST_ROWS, MOST_ROWS / 2][usize::from(level)]
+        })
     };
     let groups = (0..3).find_map(fits).unwrap_or_else(|| fold(3));
     if groups.is_empty() {
@@ -170,19 +171,20 @@ pub fn memory(page: &mut Page, report: &Report) {
 
 pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
     let largest = report.top_sites.first().map_or(0, |site| site.peak_bytes);
-    let worth_a_row = report
-        .top_sites
-        .iter()
-        .filter(|site| site.site.is_some() && site.peak_bytes >= largest / 100);
-    let row = |site: &gpuwatch_analysis::SiteUse| {
+    let worth_a_row = report.top_sites.iter().filter(|site| {
+        (site.site.is_some()
+            || site
+                .stack
+                .as_ref()
+                .is_some_and(|stack| stack.is_backward_thread()))
+            && site.peak_bytes >= largest / 100
+    });
+    let row = |site: &SiteUse| {
         let backward = site
             .stack
             .as_ref()
             .is_some_and(|stack| stack.is_backward_thread());
-        let mut place = site
-            .site
-            .as_ref()
-            .map_or(String::new(), |site| words::shorten(&site.to_string(), 60));
+        let mut place = site.site.as_ref().map_or(String::new(), Site::brief);
         if backward {
             place = "the backward pass".into();
         }
@@ -200,7 +202,6 @@ pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
             .and_then(|site| site.source.as_deref());
         let cells = vec![
             bytes(site.peak_bytes),
-            grouped(site.allocations),
             place,
             words::shorten(source.unwrap_or(""), 56),
         ];
@@ -208,11 +209,10 @@ pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
     };
     let rows: Vec<_> = worth_a_row.take(most).map(row).collect();
     if !rows.is_empty() {
-        page.heading("Top lines, in one process at its peak");
+        page.heading("Lines that held the most, in one process at its peak");
         page.table(
             &[
-                Column::right("held", 0),
-                Column::right("allocations", 2),
+                Column::right("", 0),
                 Column::left("", 0),
                 Column::left("", 1),
             ],
@@ -266,7 +266,7 @@ pub fn waiting(page: &mut Page, report: &Report, hang: &Hang) {
             node,
             gpu_names(report, homes.map(|usage| usage.gpu)),
             state.unwrap_or_default(),
-            site.map_or(String::new(), ToString::to_string),
+            site.map_or(String::new(), Site::brief),
             words::shorten(
                 site.and_then(|site| site.source.as_deref()).unwrap_or(""),
                 48,

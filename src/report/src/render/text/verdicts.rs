@@ -1,8 +1,8 @@
 //! Findings, in the manner of a compiler's diagnostics.
 
-use gpuwatch_analysis::words::{self, bytes, count, numbered};
+use gpuwatch_analysis::words::{bytes, count, numbered};
 use gpuwatch_analysis::{
-    Basis, Finding, FindingId, Ledger, LedgerRow, Report, RowKind, Severity, Verdict,
+    Basis, Finding, FindingId, Ledger, LedgerRow, Report, RowKind, Severity, Site, Verdict,
 };
 
 use super::page::{Column, Page, bar};
@@ -86,8 +86,8 @@ pub fn write(page: &mut Page, report: &Report) {
     }
 }
 
-/// Joins the rows of ranks that hold memory for one reason, and those of the smallest owners.
-fn condense(rows: &[LedgerRow]) -> Vec<LedgerRow> {
+/// Joins the rows of ranks that hold memory for one reason, and the smallest lines and owners.
+fn condense(rows: &[LedgerRow], whole: u64) -> Vec<LedgerRow> {
     let join = |rows: &[&LedgerRow], owner: String| LedgerRow {
         owner,
         bytes: rows.iter().map(|row| row.bytes).sum(),
@@ -100,6 +100,26 @@ fn condense(rows: &[LedgerRow]) -> Vec<LedgerRow> {
     };
     let mut all = Vec::new();
     for run in rows.chunk_by(|a, b| a.kind == b.kind) {
+        if matches!(run[0].kind, RowKind::Tensors | RowKind::Allocations) {
+            let large = run
+                .iter()
+                .take_while(|row| row.stack.is_some() && row.bytes >= whole / 100)
+                .count()
+                .max(1);
+            let (lines, rest) = run.split_at(if large + 1 == run.len() {
+                run.len()
+            } else {
+                large
+            });
+            all.extend_from_slice(lines);
+            all.extend(rest.first().map(|first| LedgerRow {
+                what: format!("other {}", run[0].what),
+                site: None,
+                stack: None,
+                ..join(&Vec::from_iter(rest), first.owner.clone())
+            }));
+            continue;
+        }
         if !matches!(run[0].kind, RowKind::JobProcess | RowKind::OutsideProcess) {
             all.extend_from_slice(run);
             continue;
@@ -152,10 +172,11 @@ fn ledger(page: &mut Page, report: &Report, finding: &Finding, ledger: &Ledger) 
         "at the refusal"
     };
     page.heading(&format!("{gpu} {moment}{size}"));
-    let rows = condense(&ledger.rows);
+
     let whole = ledger
         .total_bytes
-        .unwrap_or_else(|| rows.iter().map(|row| row.bytes).sum());
+        .unwrap_or_else(|| ledger.rows.iter().map(|row| row.bytes).sum());
+    let rows = condense(&ledger.rows, whole);
     let cells = |row: &LedgerRow| {
         let about = if row.basis == Basis::Measured {
             ""
@@ -175,10 +196,7 @@ fn ledger(page: &mut Page, report: &Report, finding: &Finding, ledger: &Ledger) 
             ),
             _ => (row.owner.clone(), row.what.clone()),
         };
-        let site = row
-            .site
-            .as_ref()
-            .map_or(String::new(), |site| words::shorten(&site.to_string(), 60));
+        let site = row.site.as_ref().map_or(String::new(), Site::brief);
         let backward = row
             .stack
             .as_ref()
