@@ -30,6 +30,7 @@ mod device;
 mod host;
 mod memory;
 mod process;
+mod quick;
 mod reader;
 mod record;
 mod stack;

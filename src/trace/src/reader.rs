@@ -211,6 +211,10 @@ impl Lines {
     }
 
     fn parse(&mut self, line: &[u8]) -> Result<(), Damage> {
+        if let Some(record) = crate::quick::parse(line).filter(|_| !self.in_newer_format) {
+            self.push(Ok(record));
+            return Ok(());
+        }
         let text = match std::str::from_utf8(line) {
             Ok(text) => Cow::Borrowed(text),
             Err(_) => String::from_utf8_lossy(line),
