@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use crate::system::stderr;
+use crate::system::{environment, stderr};
 
 const DEFAULT_MAX_BYTES: u64 = 256_000_000;
 /// Below this, the first line and the last would leave room for nothing else.
@@ -45,13 +45,8 @@ struct Start {
 static START: OnceLock<Start> = OnceLock::new();
 
 fn with_variable<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
-    // SAFETY: `getenv` returns null or a C string, which the C library never frees.
-    let value = unsafe {
-        libc::getenv(name.as_ptr())
-            .as_ref()
-            .map(|p| CStr::from_ptr(p))
-    }?;
-    (!value.is_empty()).then(|| read(value.to_bytes()))
+    let value = environment::get(name.to_bytes())?;
+    (!value.is_empty()).then(|| read(value))
 }
 
 fn is_one_of(value: &[u8], words: &[&str]) -> bool {

@@ -73,17 +73,20 @@ fn value_length(text: &str) -> usize {
 pub fn mask_text(text: &str) -> String {
     let mut masked = String::new();
     let mut rest = text;
+    // What is left after the last search that found no `@`. No text is searched twice.
+    let mut unsearched = text.len();
     while let Some(start) = rest.find(is_word_char) {
         let (gap, from_word) = rest.split_at(start);
         masked.push_str(gap);
-        let authority = from_word
-            .split(|c: char| c.is_whitespace())
-            .next()
-            .unwrap_or("");
-        let at = authority.rfind('@').filter(|&at| {
-            let user = &authority[..at];
-            gap.ends_with("://") && (user.contains(':') || !user.contains('/'))
-        });
+        let mut at = None;
+        if gap.ends_with("://") && from_word.len() <= unsearched {
+            let authority = from_word.split(char::is_whitespace).next().unwrap_or("");
+            at = authority.rfind('@');
+            if at.is_none() {
+                unsearched = from_word.len() - authority.len();
+            }
+        }
+        let at = at.filter(|&at| from_word[..at].contains(':') || !from_word[..at].contains('/'));
         if let Some(at) = at {
             masked.push_str(MASK);
             rest = &from_word[at..];

@@ -3,7 +3,7 @@
 //! All but `fork` and `dlclose` can be called from a signal handler or a `vfork` child. So they
 //! take no lock and allocate nothing, and their targets are found when the library is loaded.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use gpuwatch_trace::ExitWay;
 use libc::pid_t;
@@ -101,14 +101,9 @@ endings! {
     _exit => EXIT, Immediate;
     _Exit => EXIT_C99, Immediate;
     quick_exit => QUICK_EXIT, Immediate;
-    execve => EXECVE, Exec;
-    execv => EXECV, Exec;
-    execvp => EXECVP, Exec;
-    execvpe => EXECVPE, Exec;
     execl => EXECL, Exec;
     execlp => EXECLP, Exec;
     execle => EXECLE, Exec;
-    fexecve => FEXECVE, Exec;
 }
 
 /// Calls the function that a hook hides.
@@ -122,6 +117,37 @@ macro_rules! forward {
             None => unsupported(),
         }
     };
+}
+
+/// The forms of `exec` that are not variadic can be called, so their failure is seen at once.
+macro_rules! execs {
+    ($($name:ident($($argument:ident: $type:ty),*) => $target:ident;)*) => {$(
+        #[cfg_attr(not(test), unsafe(no_mangle))]
+        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> c_int {
+            ending(ExitWay::Exec, None);
+            let result = forward!($target($($argument => $type),*));
+            exec_failed();
+            result
+        }
+    )*};
+}
+
+type Words = *const *const c_char;
+
+execs! {
+    execve(path: *const c_char, words: Words, environment: Words) => EXECVE;
+    execv(path: *const c_char, words: Words) => EXECV;
+    execvp(name: *const c_char, words: Words) => EXECVP;
+    execvpe(name: *const c_char, words: Words, environment: Words) => EXECVPE;
+    fexecve(file: c_int, words: Words, environment: Words) => FEXECVE;
+}
+
+#[inline(never)]
+fn exec_failed() {
+    if let Some(recorder) = own_recorder() {
+        let _errno = SavedErrno::new();
+        recorder.exec_failed();
+    }
 }
 
 #[cfg_attr(not(test), unsafe(no_mangle))]

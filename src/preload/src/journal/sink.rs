@@ -14,12 +14,17 @@ const AHEAD_BYTES: u64 = 64 << 10;
 /// History stops when less than this is free, or 2% of a smaller file system.
 const FREE_SPACE_FLOOR: u64 = 128 << 20;
 
+/// The longest that a last note can be.
+const NOTE_BYTES: usize = 256;
+
 pub struct Sink {
     /// Never closed: in a shared descriptor table, the number may be the program's by now.
     file: ManuallyDrop<File>,
     identity: Option<(u64, u64)>,
     path: PathBuf,
     size: u64,
+    /// The start of a line far enough from the end that a note fits in place of the rest.
+    fallback: u64,
     claimed: u64,
     disk_is_full: bool,
 }
@@ -48,6 +53,18 @@ fn check_links(directory: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Moves a descriptor away from the low numbers, which programs expect to get and to `dup2` over.
+fn out_of_the_way(file: File) -> File {
+    let high = system::limit(libc::RLIMIT_NOFILE).unwrap_or(1024).min(1024) / 8 * 7;
+    // SAFETY: the descriptor is open, and the copy is ours alone.
+    unsafe {
+        match libc::fcntl(file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, high.max(3) as i32) {
+            ..0 => file,
+            copy => File::from_raw_fd(copy),
+        }
+    }
+}
+
 impl Sink {
     /// With `shared_table`, the program can reach our descriptor.
     pub fn create(directory: &Path, name: &str, shared_table: bool) -> io::Result<Self> {
@@ -64,21 +81,14 @@ impl Sink {
             .mode(0o600)
             .open(&path)?;
         if shared_table {
-            // Away from the low numbers, which programs expect to get and use with `dup2`.
-            let high = system::limit(libc::RLIMIT_NOFILE).unwrap_or(1024).min(1024) / 8 * 7;
-            // SAFETY: the descriptor is open, and the copy is ours alone.
-            unsafe {
-                let copy = libc::fcntl(file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, high.max(3) as i32);
-                if copy >= 0 {
-                    file = File::from_raw_fd(copy);
-                }
-            }
+            file = out_of_the_way(file);
         }
         Ok(Self {
             identity: file_identity(file.as_raw_fd()),
             file: ManuallyDrop::new(file),
             path,
             size: 0,
+            fallback: 0,
             claimed: 0,
             disk_is_full: false,
         })
@@ -93,12 +103,38 @@ impl Sink {
         Ok(())
     }
 
+    /// Opens the same file again, after the program has closed or replaced our descriptor.
+    fn reopen(&mut self) -> Option<()> {
+        let mut options = OpenOptions::new();
+        options
+            .append(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+        let file = out_of_the_way(options.open(&self.path).ok()?);
+        (file_identity(file.as_raw_fd()) == self.identity)
+            .then(|| self.file = ManuallyDrop::new(file))
+    }
+
+    /// Writes the line that says that recording stopped, in place of the last few if need be.
+    pub fn write_last(&mut self, line: &[u8]) {
+        let limit = system::limit(libc::RLIMIT_FSIZE).unwrap_or(u64::MAX);
+        if self.write(line).is_err()
+            && self.fallback > 0
+            && self.fallback + line.len() as u64 <= limit
+            && self.check_is_ours().is_ok()
+            && self.file.set_len(self.fallback).is_ok()
+        {
+            self.size = self.fallback;
+            let _ = self.write(line);
+        }
+    }
+
     /// Appends whole lines, or nothing.
     pub fn write(&mut self, lines: &[u8]) -> io::Result<()> {
         if lines.is_empty() {
             return Ok(());
         }
-        self.check_is_ours()?;
+        self.check_is_ours()
+            .or_else(|error| self.reopen().ok_or(error))?;
         let end = self.size + lines.len() as u64;
         if system::limit(libc::RLIMIT_FSIZE).is_some_and(|limit| end > limit) {
             return Err(io::Error::from_raw_os_error(libc::EFBIG));
@@ -111,6 +147,10 @@ impl Sink {
                 let _ = self.file.set_len(self.size);
             }
         })?;
+        if let Some(head) = lines.len().checked_sub(NOTE_BYTES) {
+            let newline = lines[..head].iter().rposition(|&byte| byte == b'\n');
+            self.fallback = self.size + newline.map_or(0, |at| at as u64 + 1);
+        }
         self.size = end;
         Ok(())
     }

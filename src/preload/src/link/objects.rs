@@ -6,6 +6,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
@@ -90,8 +91,17 @@ pub fn find_after_us<T>(mut visit: impl FnMut(&Object) -> Option<T>) -> Option<T
 
 /// The addresses of this library's code.
 pub fn our_range() -> std::ops::Range<usize> {
-    let code = our_range as *const () as usize;
-    find(|object| object.segments().find(|segment| segment.contains(&code))).unwrap_or_default()
+    // Remembered, so that an unwinding needs the loader's lock only once no fork is under way.
+    static START: AtomicUsize = AtomicUsize::new(0);
+    static END: AtomicUsize = AtomicUsize::new(0);
+    if END.load(SeqCst) == 0 {
+        let code = our_range as *const () as usize;
+        let found = find(|object| object.segments().find(|segment| segment.contains(&code)));
+        let range = found.unwrap_or_default();
+        START.store(range.start, SeqCst);
+        END.store(range.end, SeqCst);
+    }
+    START.load(SeqCst)..END.load(SeqCst)
 }
 
 /// How many objects the loader has unloaded so far.

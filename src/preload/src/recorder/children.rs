@@ -12,14 +12,14 @@ const SIGNALLED: u64 = 1 << 8;
 
 pub struct Children {
     /// Zero, or a pid in the high half, and [`SIGNALLED`] and a status or signal in the low.
-    slots: [AtomicU64; SLOTS],
+    slots: Box<[AtomicU64]>,
     pushed: AtomicUsize,
 }
 
 impl Children {
     pub fn new() -> Self {
         Self {
-            slots: [const { AtomicU64::new(0) }; SLOTS],
+            slots: super::zeros(SLOTS),
             pushed: AtomicUsize::new(0),
         }
     }

@@ -85,14 +85,17 @@ fn make() {
         recorder.trouble(Gap::PythonStacks, &detail);
     }
     CURRENT.store(ptr::from_ref(recorder).cast_mut(), Release);
-    let threads = thread::spawn(c"gpuwatch-nvml", move || surveyor::run(recorder))
-        .and_then(|()| thread::spawn(c"gpuwatch-trace", move || writer::run(recorder, first_line)));
+    let writer = thread::spawn(c"gpuwatch-trace", move || writer::run(recorder, first_line));
+    let threads = writer
+        .inspect_err(|_| recorder.journal.close())
+        .and_then(|writer| {
+            thread::spawn(c"gpuwatch-nvml", move || surveyor::run(recorder, writer))
+        });
     match threads {
-        Ok(()) => surveyor::finish_at_exit(),
+        Ok(_) => surveyor::finish_at_exit(),
         Err(error) => {
-            recorder.journal.close();
             recorder.stop(&format!("cannot start a thread: {error}"));
-            recorder.say_complaints();
+            recorder.flush(&recorder.budgets.event_waits);
         }
     }
 }

@@ -86,6 +86,11 @@ budgets! {
     nvml_waits = patience(),
 }
 
+/// Made on the heap: the first call may come from a thread with a small stack.
+fn zeros(count: usize) -> Box<[AtomicU64]> {
+    (0..count).map(|_| AtomicU64::new(0)).collect()
+}
+
 type Errand = Box<dyn FnOnce(&Recorder) + Send>;
 
 pub struct Recorder {
@@ -103,7 +108,7 @@ pub struct Recorder {
     contexts: Mutex<contexts::Contexts>,
     /// Changes whenever a handle may mean another context, which empties the threads' caches.
     context_epoch: AtomicU32,
-    launches: [AtomicU64; MOST_GPUS],
+    launches: Box<[AtomicU64]>,
     pub mappings: Mutex<Mappings>,
     /// Each known pool's GPU; `None` for a pool of host memory.
     pub pools: Mutex<Map<Handle, Option<Ordinal>>>,
@@ -139,7 +144,7 @@ impl Recorder {
             sites: Mutex::new(call_sites::CallSites::new(max_bytes)),
             contexts: Mutex::default(),
             context_epoch: AtomicU32::new(1),
-            launches: [const { AtomicU64::new(0) }; MOST_GPUS],
+            launches: zeros(MOST_GPUS),
             mappings: Mutex::default(),
             pools: Mutex::default(),
             life: process::Life::new(first_line),

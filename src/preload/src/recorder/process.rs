@@ -32,6 +32,8 @@ pub struct Life {
     driver: AtomicU64,
     /// Zero, or a way of ending and a status that wait for the writer thread.
     ending: AtomicU32,
+    /// The latest `exec` has returned, and the writer thread has yet to say so.
+    pub exec_failed: AtomicBool,
     /// The identity that the trace last gave.
     environment: Mutex<Environment>,
     /// For the guard: how the first context was opened.
@@ -47,6 +49,7 @@ impl Life {
             forks: AtomicU64::new(0),
             driver: AtomicU64::new(0),
             ending: AtomicU32::new(0),
+            exec_failed: AtomicBool::new(false),
             environment: Mutex::new(Environment {
                 env: first_line.env.clone(),
                 ..Environment::default()
@@ -187,6 +190,12 @@ impl Recorder {
         }
     }
 
+    /// Takes back the end that was announced for an `exec`. Signal-safe.
+    pub fn exec_failed(&self) {
+        self.life.exec_failed.store(true, SeqCst);
+        self.journal.handshake.nudge();
+    }
+
     /// Has the writer thread write the last lines. Signal-safe.
     pub fn end(&self, way: ExitWay, status: Option<i32>) {
         let way = WAYS.iter().position(|&known| known == way).unwrap_or(0) as u8;
@@ -196,6 +205,7 @@ impl Recorder {
             u8::from(status.is_some()),
             status.unwrap_or(0) as u8,
         ];
+        self.life.exec_failed.store(false, SeqCst);
         self.life.ending.store(u32::from_le_bytes(packed), SeqCst);
         self.journal.handshake.wait(LONGEST_WAIT);
     }

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use gpuwatch_trace::{Gap, Micros, Nvml, Ordinal, Record};
 
-use super::{Recorder, current};
+use super::{Recorder, contain, current};
 use crate::journal::{Handshake, LONGEST_WAIT, Tier};
 use crate::nvml::Library;
+use crate::system::thread::Spawned;
 use crate::system::{self, MILLISECOND, SECOND, SavedErrno, fork_gate, lock};
 
 /// The pauses before each look at a GPU with a new context, whose cost grows as modules load.
@@ -44,6 +45,14 @@ pub struct Surveyor {
     exiting: AtomicBool,
     /// The program's threads have all ended without `exit`.
     pub alone: AtomicBool,
+}
+
+impl Surveyor {
+    /// Ends the thread after its next pass.
+    pub fn retire(&self) {
+        self.exiting.store(true, Relaxed);
+        self.handshake.nudge();
+    }
 }
 
 impl Recorder {
@@ -157,13 +166,13 @@ impl Worker {
     }
 }
 
-pub fn run(recorder: &'static Recorder) {
+pub fn run(recorder: &'static Recorder, writer: Spawned) {
     let surveyor = &recorder.surveyor;
     let mut worker = Worker {
         recorder,
         library: None,
     };
-    surveyor.handshake.serve(|| {
+    let mut pass = || {
         let (stopped, exiting) = (
             recorder.stopped.load(Acquire),
             surveyor.exiting.load(Relaxed),
@@ -178,9 +187,12 @@ pub fn run(recorder: &'static Recorder) {
         }
         let rest = worker.visit(exiting);
         (!exiting).then_some(rest)
-    });
+    };
+    surveyor.handshake.serve(|| contain(&mut pass)?);
     if surveyor.alone.load(Relaxed) {
         // A process ends with its last thread. Without ours, that would have happened by now.
         std::process::exit(0);
     }
+    // The last thread runs `exit`, and the writer's descriptors are not the program's.
+    writer.join();
 }

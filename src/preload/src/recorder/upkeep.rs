@@ -120,6 +120,8 @@ impl Upkeep {
             self.write_end(way, status);
         } else if self.exec_at.take_if(|at| now > *at + SECOND).is_some() {
             self.push(Tier::Vital, Record::Resume(Moment { t: now }));
+        } else if self.exec_at.is_some() && recorder.life.exec_failed.swap(false, Relaxed) {
+            self.push(Tier::Event, Record::Resume(Moment { t: now }));
         }
         ending.is_some()
     }

@@ -35,7 +35,7 @@ pub fn run(recorder: &'static Recorder, mut first_line: Process) {
     let mut state = None;
     recorder.journal.handshake.serve(|| {
         let stopped = recorder.stopped.load(Acquire);
-        let mut pass = || {
+        let pass = || {
             let (writer, upkeep) = match &mut state {
                 Some(state) => state,
                 None => {
@@ -56,10 +56,17 @@ pub fn run(recorder: &'static Recorder, mut first_line: Process) {
             }
             io::Result::Ok(())
         };
-        match pass() {
-            Ok(()) => (!stopped).then_some(TICK),
-            Err(error) => {
+        match contain(pass) {
+            Some(Ok(())) => (!stopped).then_some(TICK),
+            Some(Err(error)) => {
                 fail(recorder, &error);
+                None
+            }
+            None => {
+                if let Some((writer, _)) = &mut state {
+                    writer.say_stopped(&io::Error::other("internal error"));
+                }
+                recorder.journal.close();
                 None
             }
         }
@@ -82,6 +89,7 @@ fn fail(recorder: &Recorder, error: &io::Error) {
         recorder.stop(&reason);
     } else {
         recorder.complain(format!("{reason}; only the guard goes on"));
+        recorder.surveyor.retire();
     }
     // Last, because it lets waiting threads go, and they print the complaint.
     recorder.journal.close();
@@ -162,6 +170,6 @@ impl Writer {
         };
         let mut text = Vec::new();
         encode(&Record::Note(note), &mut text);
-        let _ = self.sink.write(&text);
+        self.sink.write_last(&text);
     }
 }

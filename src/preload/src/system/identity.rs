@@ -7,7 +7,7 @@ use std::{fs, iter};
 
 use gpuwatch_trace::{Process, ProcessInfo};
 
-use super::procfs;
+use super::{environment, procfs};
 use crate::hash::mix;
 use crate::secrets;
 
@@ -51,34 +51,19 @@ pub type Variables = BTreeMap<String, String>;
 
 /// The listed variables as they are now. Frameworks set them late, so `/proc` would be stale.
 pub fn variables() -> Variables {
-    unsafe extern "C" {
-        static environ: *const *const libc::c_char;
-    }
-    let mut found = Variables::new();
-    // SAFETY: `environ` is null or a null-terminated array of C strings. Like any `getenv` in the
-    // program, this relies on no other thread changing it meanwhile.
-    unsafe {
-        let mut entry = environ;
-        while !entry.is_null() && !(*entry).is_null() {
-            let text = CStr::from_ptr(*entry).to_bytes();
-            entry = entry.add(1);
-            let Some(sign) = text.iter().position(|&byte| byte == b'=') else {
-                continue;
+    environment::collect(|found: &mut Variables, name, value| {
+        let mut listed = RANK_VARIABLES.iter().chain(VARIABLES);
+        if let Some(&name) = listed.find(|listed| listed.as_bytes() == name) {
+            let value = String::from_utf8_lossy(&value[..value.len().min(4095)]);
+            // Runs are told apart by their names, so masking must not make two alike.
+            let value = if name == "GPUWATCH_RUN" {
+                value.into_owned()
+            } else {
+                secrets::mask_text(&value)
             };
-            let mut listed = RANK_VARIABLES.iter().chain(VARIABLES);
-            if let Some(&name) = listed.find(|name| name.as_bytes() == &text[..sign]) {
-                let value = String::from_utf8_lossy(&text[sign + 1..text.len().min(sign + 4096)]);
-                // Runs are told apart by their names, so masking must not make two alike.
-                let value = if name == "GPUWATCH_RUN" {
-                    value.into_owned()
-                } else {
-                    secrets::mask_text(&value)
-                };
-                found.entry(name.to_owned()).or_insert(value);
-            }
+            found.entry(name.to_owned()).or_insert(value);
         }
-    }
-    found
+    })
 }
 
 pub fn rank(variables: &Variables) -> Option<u32> {
@@ -131,7 +116,8 @@ pub fn begin() -> Process {
         uid: Some(unsafe { libc::getuid() }),
         user: ["USER", "LOGNAME"]
             .iter()
-            .find_map(|name| std::env::var(name).ok()),
+            .find_map(|name| environment::get(name.as_bytes()))
+            .map(|user| String::from_utf8_lossy(user).into_owned()),
         cwd: crate::config::start_directory().map(|path| path.to_string_lossy().into_owned()),
         rank: rank(&env),
         env,

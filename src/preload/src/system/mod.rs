@@ -4,6 +4,7 @@
 //! cancellation points, and a thread must not be cancelled inside the recorder.
 
 mod allocator;
+pub mod environment;
 pub mod fork_gate;
 pub mod host;
 pub mod identity;

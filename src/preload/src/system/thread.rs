@@ -124,8 +124,18 @@ impl Drop for BlockedSignals {
 
 type Work = (&'static CStr, Box<dyn FnOnce() + Send>);
 
-/// Starts a detached thread that never takes one of the job's signals.
-pub fn spawn(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+/// One of the recorder's threads.
+pub struct Spawned(libc::pthread_t);
+
+impl Spawned {
+    pub fn join(self) {
+        // SAFETY: the thread is joinable, and this consumes its only handle.
+        unsafe { libc::pthread_join(self.0, ptr::null_mut()) };
+    }
+}
+
+/// Starts a thread that never takes one of the job's signals.
+pub fn spawn(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> io::Result<Spawned> {
     extern "C" fn run(work: *mut c_void) -> *mut c_void {
         // SAFETY: `spawn` gave this thread sole ownership of the box.
         let (name, work) = *unsafe { Box::from_raw(work.cast::<Work>()) };
@@ -139,17 +149,16 @@ pub fn spawn(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> io::R
     let work: *mut Work = Box::into_raw(Box::new((name, Box::new(work))));
     let _blocked = BlockedSignals::all();
     // SAFETY: the attributes are initialised before use, and `run` takes over `work`.
-    let error = unsafe {
+    let (error, thread) = unsafe {
         let (mut attributes, mut thread) = (mem::zeroed(), mem::zeroed());
         libc::pthread_attr_init(&mut attributes);
         libc::pthread_attr_setstacksize(&mut attributes, 2 << 20);
-        libc::pthread_attr_setdetachstate(&mut attributes, libc::PTHREAD_CREATE_DETACHED);
         let error = libc::pthread_create(&mut thread, &attributes, run, work.cast());
         libc::pthread_attr_destroy(&mut attributes);
-        error
+        (error, thread)
     };
     if error == 0 {
-        Ok(())
+        Ok(Spawned(thread))
     } else {
         Err(io::Error::from_raw_os_error(error))
     }
