@@ -5,9 +5,10 @@ import re
 
 import jsonschema
 
-from harness import ROOT, MiB, need, wait_until
+from harness import ROOT, MiB, Report, need, wait_until
 
 SCHEMA = json.loads((ROOT / "docs/schemas/trace.schema.json").read_text())
+FORMATS = ROOT / "tests/formats"
 
 EVENTFUL = """
     import os, sys, time, minicuda as cuda
@@ -73,3 +74,37 @@ def test_the_manuals_jq_queries_answer(node):
     context, [totals] = map(json.loads, answers.splitlines())
     assert (context["action"], context["gpu"], context["uuid"]) == ("open", 2, node.uuid(2))
     assert (totals["gpu"], totals["live"]) == (2, 5 * MiB)
+
+
+def released(node, name):
+    """The report on a trace that an earlier release wrote, with its paths and names made neutral.
+
+    These files are never made again: a new format version adds its own.
+    """
+    report = Report(json.loads(node.run_report("--format=json", FORMATS / name).stdout))
+    assert report["warnings"] == []
+    return report
+
+
+def test_a_format_1_trace_of_a_driver_client_opens_whole(node):
+    # It kept 100 MiB and freed 30 MiB on GPU 0, failed an exec, and was refused 1 TiB on GPU 1.
+    report = released(node, "1-driver.jsonl")
+    [process] = report["processes"]
+    fields = ("contexts_opened", "allocations", "frees", "live_bytes", "peak_bytes")
+    figures = {gpu["ordinal"]: [gpu[field] for field in fields] for gpu in process["gpus"]}
+    assert figures == {0: [1, 2, 1, 100 * MiB, 130 * MiB], 1: [1, 0, 0, 0, 0]}
+    assert process["end"] == "exited"
+    refusal = report.finding("out-of-memory")
+    assert (refusal["cause"], refusal["bytes"]) == ("too-large", 1 << 40)
+    assert refusal["site"]["line"] == 18
+
+
+def test_a_format_1_trace_of_a_torchrun_job_opens_whole(node):
+    # examples/optimizer-load-without-map-location, which had its torch.load on line 36.
+    report = released(node, "1-pytorch.jsonl.gz")
+    assert sorted(report.problems) == [
+        ("out-of-memory", "other-ranks"),
+        ("stray-context", "checkpoint-load"),
+    ]
+    stray = report.finding("stray-context")
+    assert (stray["ranks"], stray["site"]["line"]) == ([1, 2], 36)

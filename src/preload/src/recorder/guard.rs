@@ -60,6 +60,17 @@ impl Call {
         let mut stack = Stack::here(&self.thread.label(), &native::unwind());
         stack.native.truncate(NATIVE_FRAMES_SHOWN);
         symbols::name(stack.native.iter_mut(), self.recorder.unix_us);
+        // The Python frames say what the interpreter's own would.
+        let evaluates =
+            |frame: &trace::Frame| frame.function.as_deref() == Some("_PyEval_EvalFrameDefault");
+        if let Some(first) = stack
+            .native
+            .iter()
+            .position(evaluates)
+            .filter(|_| !stack.python.frames.is_empty())
+        {
+            stack.native.truncate(first);
+        }
         let plain = |text: &Option<String>| {
             text.as_deref()
                 .unwrap_or("?")
