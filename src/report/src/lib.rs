@@ -3,7 +3,6 @@
 #![deny(unsafe_code)]
 
 pub mod cli;
-#[cfg(clippy)]
 pub mod doctor;
 mod gate;
 pub mod library;

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use gpuwatch_report::cli::{self, ReportArgs};
-use gpuwatch_report::{run, top};
+use gpuwatch_report::{doctor, run, top};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,6 +31,8 @@ enum Command {
     /// Report on recorded traces, as gpuwatch-report does
     #[command(after_help = cli::REPORT_EXAMPLES)]
     Report(ReportArgs),
+    /// Check whether recording will work here
+    Doctor(doctor::DoctorArgs),
     /// Print the path of the library, for LD_PRELOAD
     Lib,
     /// Print a completion script for a shell
@@ -42,6 +44,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => cli::finish(run::run(&arguments)),
         Command::Top(arguments) => cli::finish(top::top(&arguments)),
         Command::Report(arguments) => cli::finish(cli::report(&arguments)),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Lib => cli::finish(cli::print_library()),
         Command::Completions { shell } => {
             cli::finish(cli::print_completions(shell, Cli::command()))
