@@ -15,6 +15,12 @@ CONDA_RUST = "1.94.0"
 TARGET = devenv.TARGET / "portable"
 
 
+def pinned_rust() -> extras.Extra:
+    libraries = [f"rust-std-{project.triple(name)}" for name in project.ARCHITECTURES]
+    packages = [f"{name}={CONDA_RUST}" for name in ("rust", *libraries)]
+    return extras.Extra(f"rust-{CONDA_RUST}", "cross builds", conda=packages, path="bin")
+
+
 def _has_standard_library(architecture: str) -> bool:
     target = f"--target={project.triple(architecture)}"
     return Path(project.output("rustc", "--print=target-libdir", target).strip()).is_dir()
@@ -25,10 +31,7 @@ def _rust_folder(architectures: Sequence[str]) -> list[Path]:
     missing = [project.triple(name) for name in architectures if not _has_standard_library(name)]
     if not missing:
         return []
-    libraries = [f"rust-std-{project.triple(name)}" for name in project.ARCHITECTURES]
-    packages = [f"{name}={CONDA_RUST}" for name in ("rust", *libraries)]
-    conda = extras.Extra(f"rust-{CONDA_RUST}", "cross builds", conda=packages, path="bin")
-    if found := conda.find():
+    if found := pinned_rust().find():
         return [found]
     if shutil.which("rustup") and subprocess.call(["rustup", "target", "add", *missing]) == 0:
         return []
@@ -37,7 +40,7 @@ def _rust_folder(architectures: Sequence[str]) -> list[Path]:
             f"Rust has no standard library for {' or '.join(missing)}: install rustup or "
             "micromamba, or choose one architecture with --arch"
         )
-    return [conda.install()]
+    return [pinned_rust().install()]
 
 
 def environment(architectures: Sequence[str]) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Checks of the real packages, which are too slow for scripts/test."""

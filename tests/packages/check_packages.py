@@ -1,0 +1,193 @@
+"""The real packages, as users get them. `scripts/package --check` runs this; it takes a while.
+
+The file's name keeps it out of scripts/test.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import devenv
+import extras
+from harness import ROOT, Report, torch_python
+from harness.examples import Example
+from shipping import elf, project, toolchain
+
+from . import bare_root
+
+DIST = Path(os.environ["PACKAGES"])
+MACHINE = os.uname().machine
+EXAMPLE = Example("load-without-map-location")
+
+RECORDER_TESTS = [
+    "tests/hazards", "tests/test_clients.py", "tests/test_doctor.py",
+    "tests/test_native_stacks.py", "tests/test_python_stacks.py", "tests/test_random_calls.py",
+]  # fmt: skip
+
+# Lookups, forks and stacks. What is left out needs a library or a program of the host's.
+GUEST_TESTS = [
+    "tests/test_clients.py", "tests/test_python_stacks.py", "tests/test_native_stacks.py",
+    "tests/hazards/test_linking.py", "tests/hazards/test_processes.py",
+    "tests/hazards/test_threads.py",
+]  # fmt: skip
+NOT_FOR_GUESTS = [
+    "jemalloc", "tcmalloc", "cudarc", "bindings", "without_cuda", "each_version", "daemon_threads",
+]  # fmt: skip
+
+
+def only(pattern: str, folder: Path = DIST) -> Path:
+    (path,) = folder.glob(f"gpuwatch-{project.field('version')}-{pattern}")
+    return path
+
+
+def built_for() -> list[str]:
+    return [name for name in project.ARCHITECTURES if any(DIST.glob(f"*{name}.whl"))]
+
+
+def unpack(architecture: str, prefix: Path) -> Path:
+    prefix.mkdir()
+    tarball = only(f"linux-{architecture}.tar.gz")
+    devenv.run("tar", "-xzf", tarball, "--strip-components=1", "-C", prefix)
+    return prefix
+
+
+@pytest.fixture
+def clone(tmp_path):
+    assert not project.commit().endswith("-dirty"), "this check builds from a commit"
+    devenv.run("git", "clone", "--quiet", ROOT, tmp_path / "another place")
+    return tmp_path / "another place"
+
+
+def check_verdict(report: Report) -> None:
+    assert report.problems == [("stray-context", "checkpoint-load")]
+    finding = report.finding("stray-context")
+    assert finding["ranks"] == [1, 2, 3]
+    assert finding["site"]["line"] == EXAMPLE.place("torch.load(")[1]
+
+
+def test_the_checksums():
+    subprocess.run(["sha256sum", "--check", "--strict", "SHA256SUMS"], cwd=DIST, check=True)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("source", ["tarball", "wheel", "git URL"])
+def test_an_install_records_and_reports_a_torchrun_job(node, source):
+    prefix = node.dir / "prefix"
+    if source == "tarball":
+        unpack(MACHINE, prefix)
+    else:
+        devenv.run(sys.executable, "-m", "venv", prefix)
+        wanted = only(f"*{MACHINE}.whl") if source == "wheel" else f"git+{ROOT.as_uri()}"
+        devenv.pip_install(prefix / "bin/python", wanted)
+    script = shutil.copy(EXAMPLE.script, node.dir)
+    clean = {"PATH": f"{prefix}/bin:/usr/bin:/bin", "HOME": node.dir, "GPUWATCH_DIR": None}
+
+    def run(*command):
+        return node.run(*command, record=False, env=clean)
+
+    job = run("gpuwatch", "run", "--", *node.torchrun_command(4), script)
+
+    assert "warning[stray-context]" in job.stdout + job.stderr
+    check_verdict(Report(json.loads(run("gpuwatch-report", "--format=json").stdout)))
+    assert run("gpuwatch", "lib").stdout == f"{prefix}/lib/libgpuwatch.so\n"
+    assert "Recording works here." in run("gpuwatch", "doctor", "--python", torch_python()).stdout
+    commit = project.commit().removesuffix("-dirty")
+    assert commit in run("gpuwatch", "--version").stdout
+    assert all(trace[0]["commit"].startswith(commit) for trace in node.traces())
+
+
+def test_a_build_in_another_place_gives_the_same_bytes(clone):
+    # The first build's compiler, though this one asks for fewer architectures.
+    env = toolchain.environment(built_for()) | {"CARGO_TARGET_DIR": ""}
+    subprocess.run([clone / "scripts/package", f"--arch={MACHINE}"], env=env, check=True)
+
+    for pattern in (f"*{MACHINE}.tar.gz", f"*{MACHINE}.whl"):
+        assert only(pattern, clone / "dist").read_bytes() == only(pattern).read_bytes()
+
+
+def run_scenarios(target: Path, *arguments: str, **env: str) -> None:
+    """The harness takes its files from `target/release`."""
+    pytest_ = [sys.executable, "-m", "pytest", "-q", "--quick", f"--basetemp={target}/tmp"]
+    env = {**os.environ, **env, "CARGO_TARGET_DIR": str(target)}
+    subprocess.run([*pytest_, *arguments], cwd=ROOT, env=env, check=True)
+
+
+def test_the_packaged_files_pass_the_recorders_tests(tmp_path):
+    """They have another unwinder, other optimisation and older symbol versions."""
+    devenv.build([*devenv.SIM_PACKAGES, "cudarc-client"])
+    release = tmp_path / "release"
+    release.mkdir()
+    for path in [*devenv.RELEASE.iterdir(), *unpack(MACHINE, tmp_path / "prefix").glob("*/*")]:
+        if path.is_file():
+            shutil.copy(path, release)
+
+    run_scenarios(tmp_path, *RECORDER_TESTS)
+
+
+@pytest.mark.parametrize("guest", project.ARCHITECTURES)
+def test_lookups_forks_and_stacks_on_the_oldest_glibc(tmp_path, guest, monkeypatch):
+    glibc = ".".join(map(str, elf.GLIBC))
+    platform = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}[guest]
+    packages = [f"--platform={platform}", f"sysroot_{platform}={glibc}", "python=3.12"]
+    with monkeypatch.context() as solving:
+        solving.setenv("CONDA_OVERRIDE_GLIBC", glibc)
+        system = extras.Extra(f"glibc-{glibc}-{guest}", "old systems", conda=packages).install()
+    sysroot = system / f"{guest}-conda-linux-gnu/sysroot"
+    zig = [str(devenv.venv("package") / "bin/python"), "-m", "ziglang"]
+    compiler = json.dumps([*zig, "cc", "-target", f"{guest}-linux-gnu.{glibc}"])
+    env = {"GUEST": guest, "GUEST_PREFIX": str(system), "GUEST_CC": compiler}
+    loader = [sysroot / f"lib64/ld-{glibc}.so", "--library-path", sysroot / "lib64"]
+    if guest != MACHINE:
+        # Debian 12's qemu-user is too old: it aborts when a forked child starts a thread.
+        name, path = f"qemu-{guest}", f"bin/qemu-execve-{guest}"
+        qemu = extras.Extra(name, "emulation", conda=[f"qemu-execve-{guest}=10"], path=path)
+        env["GUEST_QEMU"] = str(qemu.install())
+        loader.insert(0, env["GUEST_QEMU"])
+
+    simulator = [f"--package=sim-{name}" for name in ("core", "driver", "nvml", "runtime")]
+    built = toolchain.build(toolchain.environment(built_for()), guest, simulator, "release")
+    prefix, release = unpack(guest, tmp_path / "prefix"), tmp_path / "release"
+    release.mkdir()
+    for library in [prefix / "lib" / project.LIBRARY, *built.glob("libsim_*.so")]:
+        shutil.copy(library, release)
+    for program in (built / "gpusim-books", prefix / "bin/gpuwatch-report"):
+        command = shlex.join(map(str, [*loader, program]))
+        (release / program.name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (release / program.name).chmod(0o755)
+
+    wanted = " and ".join(f"not {word}" for word in NOT_FOR_GUESTS)
+    run_scenarios(tmp_path, "-p", "packages.emulation", "-k", wanted, *GUEST_TESTS, **env)
+
+
+@pytest.mark.skipif(not bare_root.is_possible(), reason="bare roots need root and debootstrap")
+def test_the_dockerfiles_steps(tmp_path, clone):
+    def stand_in(image):
+        root = bare_root.Root(tmp_path / image.partition(":")[0].replace("/", "-"))
+        if image.startswith("rust:"):
+            assert image == f"rust:{toolchain.CONDA_RUST}-bookworm"
+            root.install("gcc", "libc6-dev", "git", "ca-certificates")
+            root.read_only[toolchain.pinned_rust().install().parent] = "/opt/rust"
+            root.env["PATH"] += ":/opt/rust/bin"
+        else:
+            root.install("python3")
+            (packages,) = torch_python().parents[1].glob("lib/python3.11/site-packages")
+            root.read_only[packages] = "/usr/local/lib/python3.11/dist-packages"
+        return root
+
+    arguments = {"GPUWATCH_REF": project.commit()}
+    image = bare_root.build(ROOT / "deploy/Dockerfile", clone, arguments, stand_in)
+
+    # The simulator comes in from outside, as a container's driver does.
+    image.read_only[devenv.SIM] = str(devenv.SIM)
+    shutil.copy(EXAMPLE.script, image.path("/root"))
+    gpus = devenv.simulator_env(image.env | {"GPUSIM_DIR": "/tmp"}, runtime=True)
+    flags = " ".join(devenv.torchrun_flags(4, devenv.free_port()))
+    image.run(f"cd && python3 -m torch.distributed.run {flags} {EXAMPLE.script.name}", **gpus)
+    check_verdict(Report(json.loads(image.run("gpuwatch-report --format=json /trace"))))
+    assert project.commit() in image.run("gpuwatch --version")
