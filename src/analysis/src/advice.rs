@@ -215,6 +215,8 @@ fn thread(stack: Option<&Stack>, set_device: Option<String>) -> Advice {
         .and_then(Stack::library);
     let mut thread = match name {
         _ if stack.is_some_and(|stack| stack.main_thread) => "the main thread".into(),
+        // A Python thread most often has only the interpreter's name.
+        Some(name) if name.starts_with("python") && native.is_none() => "this thread".into(),
         Some(name) => format!("thread \"{name}\""),
         None => "this thread".into(),
     };
@@ -319,6 +321,8 @@ pub(crate) fn for_stray(
                     ("\"cuda:0\"", &named),
                     ("'cuda:0'", &named),
                     (".cuda(0)", &call),
+                    ("set_device(0)", &format!("set_device({device})")),
+                    ("device=0)", &format!("device={device})")),
                 ],
             ) {
                 Some(code) => Advice::new(
@@ -327,7 +331,7 @@ pub(crate) fn for_stray(
                     Some(code),
                 ),
                 None => Advice::new(
-                    "a call that names no device uses the current one, which is 0 until another is set",
+                    "this call used device 0, which is every process's current device until it sets another",
                     first,
                     set_device,
                 ),

@@ -31,23 +31,28 @@ fn path(stack: &Stack) -> &[Arc<Frame>] {
     &stack.python[inner.map_or(0, |place| place + 1)..]
 }
 
-fn evaluates(frames: &[Arc<Frame>]) -> bool {
+/// Whether a function's name, or the text of a call, speaks of evaluation.
+fn speaks_of_evaluation(text: &str) -> bool {
+    let text = text.to_lowercase();
     let is_word = |word: &str| {
         matches!(word, "val" | "test")
             || ["valid", "eval", "predict", "infer"]
                 .iter()
                 .any(|stem| word.starts_with(stem))
     };
-    frames
-        .iter()
-        .any(|frame| frame.name().to_lowercase().split('_').any(is_word))
+    text.split(|c: char| !c.is_alphanumeric()).any(is_word)
+        || ["train=false", "training=false"]
+            .iter()
+            .any(|flag| text.contains(flag))
 }
 
 /// The pass that a refusal came in, if it is untrained while training elsewhere fitted.
+/// `source` gives the text of a frame's line.
 pub(crate) fn untrained<'a>(
     trace: &'a Trace,
     usage: &Usage,
     refused: &Refused,
+    source: impl Fn(&Arc<Frame>) -> Option<String>,
 ) -> Option<Untrained<'a>> {
     let stack = trace.stack(refused.record.site)?;
     if stack.grad != Some(true)
@@ -88,7 +93,20 @@ pub(crate) fn untrained<'a>(
     let same_call = trained
         .iter()
         .any(|(_, _, other)| other.python.contains(caller));
-    let named = evaluates(own) && !trained.iter().any(|(_, _, other)| evaluates(path(other)));
+    // Only the frames that training never passed through can say that this is something else.
+    let is_new = |frame: &&Arc<Frame>| {
+        !trained
+            .iter()
+            .any(|(_, _, other)| other.python.contains(frame))
+    };
+    let trains = |frame: &Frame| {
+        let mut frames = trained.iter().flat_map(|(_, _, other)| &other.python);
+        frames.any(|other| same_function(other, frame))
+    };
+    let named = own.iter().filter(is_new).any(|frame| {
+        speaks_of_evaluation(frame.name()) && !trains(frame)
+            || source(frame).is_some_and(|text| speaks_of_evaluation(&text))
+    });
     let stepped_here = trained
         .iter()
         .any(|(_, _, other)| own.iter().any(|f| in_a_step(f) && other.python.contains(f)));

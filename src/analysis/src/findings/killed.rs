@@ -317,7 +317,7 @@ fn describe(scope: Scope, hits: &[&Death], failed: &[ProcId]) -> Finding {
             finding.say(
                 "last",
                 format!(
-                    "{when} after its first CUDA call, {} held {} of GPU memory{line}",
+                    "when last seen, {when} after it started CUDA, {} held {} of GPU memory{line}",
                     scope.name(death.id),
                     bytes(live)
                 ),
@@ -367,7 +367,7 @@ fn describe(scope: Scope, hits: &[&Death], failed: &[ProcId]) -> Finding {
     } else {
         finding.say(
             "why",
-            "a signal ended it, and the traces show no sign of the kernel's OOM killer",
+            "only a signal ends a process so, and the traces show no sign of the kernel's OOM killer",
         );
         finding.advise("the launcher's log names the signal and the first rank to go; also check dmesg and the scheduler's log", None);
     }

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::{Mistake, Scope, agree, distinct, gather, line_of};
 use crate::advice::Advice;
+use crate::fold::{Row, Usage};
 use crate::growth::{Climb, climbs};
 use crate::holdings::{Line, by_line};
 use crate::job::{GpuId, ProcId};
@@ -24,6 +25,8 @@ struct Leak<'a> {
     stack: Option<Arc<Stack>>,
     gained: u64,
     ran_out: bool,
+    /// Whether it looks like a key-value cache, which grows by design until its sequence ends.
+    by_design: bool,
 }
 
 fn lines(climbs: &[Climb]) -> Vec<Line> {
@@ -67,6 +70,14 @@ pub(super) fn advice(stack: Option<&Arc<Stack>>, kind: Kind) -> Advice {
     }
 }
 
+/// Whether a model that is not being trained replaces a few tensors with ever longer ones.
+fn lengthens_state(usage: &Usage, climb: &Climb) -> bool {
+    let inferring =
+        |stack: &Arc<Stack>| stack.reading.module_call.is_some() && stack.grad == Some(false);
+    let few_blocks = |row: &Row| row.most_blocks <= row.allocations / 8;
+    climb.stack.is_some_and(inferring) && usage.rows.get(&climb.key).is_some_and(few_blocks)
+}
+
 pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
     let refusals = earlier.iter().flat_map(|mistake| &mistake.findings);
     let fatal = refusals.filter(|finding| {
@@ -94,6 +105,8 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
             let gained = climbs.iter().map(|climb| climb.gained).sum();
             if gained >= LEAST_GAIN {
                 let stack = leading_line(&climbs).0.cloned();
+                let by_design =
+                    cause.is_none() && climbs.iter().all(|climb| lengthens_state(usage, climb));
                 leaks.push(Leak {
                     id,
                     gpu,
@@ -101,6 +114,7 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
                     stack,
                     gained,
                     ran_out: cause.is_some(),
+                    by_design,
                 });
             }
         }
@@ -108,7 +122,13 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
     let place = |leak: &Leak| (scope[leak.id].node, leak.gpu);
     gather(
         &leaks,
-        |leak| (leak.climbs[0].key.0, line_of(leak.stack.as_ref())),
+        |leak| {
+            (
+                leak.by_design,
+                leak.climbs[0].key.0,
+                line_of(leak.stack.as_ref()),
+            )
+        },
         place,
         |hits| describe(scope, hits),
     )
@@ -171,13 +191,12 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
         scope.who(&ids),
         bytes(per_step)
     );
-    let mut finding = scope.finding(
-        FindingId::MemoryGrowth,
-        Severity::Warning,
-        &ids,
-        &gpus,
-        summary,
-    );
+    let severity = if leak.by_design {
+        Severity::Note
+    } else {
+        Severity::Warning
+    };
+    let mut finding = scope.finding(FindingId::MemoryGrowth, severity, &ids, &gpus, summary);
     scope.locate(
         &mut finding,
         leak.id,
@@ -238,7 +257,14 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
             scope.site(leak.id, line.stack.as_ref()),
         );
     }
-    let advice = advice(leak.stack.as_ref(), kind);
+    let advice = match leak.by_design {
+        true => Advice::new(
+            "the model replaces a few tensors with longer ones in each step, as a key-value cache does",
+            "nothing, if the sequences end before the GPU is full",
+            None,
+        ),
+        false => advice(leak.stack.as_ref(), kind),
+    };
     finding.say("why", advice.why);
     finding.advise(advice.fix, advice.code);
 

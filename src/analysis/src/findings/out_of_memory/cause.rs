@@ -1,5 +1,7 @@
 //! Chooses the cause of a refusal from its ledger.
 
+use std::sync::Arc;
+
 use gpuwatch_trace::{Kind, Ordinal};
 
 use crate::findings::Scope;
@@ -9,7 +11,7 @@ use crate::job::ProcId;
 use crate::ledger::Account;
 use crate::passes::{Untrained, untrained};
 use crate::words::{MIB, SECOND};
-use crate::{Cause, RowKind};
+use crate::{Cause, Frame, RowKind, Stack, advice};
 
 /// The most that a context of unknown size is allowed to explain.
 const UNSIZED_CONTEXT: u64 = 600 * MIB;
@@ -91,8 +93,12 @@ pub(super) fn diagnose<'a>(
     ];
     let own: u64 = own_kinds.iter().map(|&kind| account.sum(kind)).sum();
 
-    let untrained =
-        untrained(trace, usage, refused).filter(|pass| pass.retained >= total.unwrap_or(own) / 50);
+    let text = |frame: &Arc<Frame>| {
+        let site = scope.site(id, Some(&Arc::new(Stack::from_frame(frame))));
+        advice::source(site.as_ref()).map(str::to_owned)
+    };
+    let untrained = untrained(trace, usage, refused, text)
+        .filter(|pass| pass.retained >= total.unwrap_or(own) / 50);
     let held_then = |climb: &Climb| {
         refused
             .rows
