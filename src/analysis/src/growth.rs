@@ -187,6 +187,8 @@ pub(crate) fn climbs<'a>(
             })
             .map(|(_, companion)| companion)
             .collect();
+        // A row that earlier steps emptied is only part of the way through a larger step.
+        let undrained = row.allocations - row.drained_at.unwrap_or(0);
         let repeats = if layered(key) {
             // A pass through distinct layers cannot have more turns than the model has tensors.
             let settled = rows().filter(|(_, other)| {
@@ -199,8 +201,11 @@ pub(crate) fn climbs<'a>(
                 sum.saturating_add(other.most_blocks)
             });
             let forward = reading(key).is_some_and(|r| r.module_call.is_some() && !r.building);
-            !in_step.is_empty()
-                || forward && row.allocations > tensors.saturating_mul(2).max(MANY / 4)
+            let many_passes = undrained > tensors.saturating_mul(2).max(MANY / 4);
+            !in_step.is_empty() && (undrained >= row.allocations / 3 * 2 || many_passes)
+                || forward && many_passes
+        } else if undrained < (row.allocations / 3 * 2).min(MANY) {
+            false
         } else {
             in_step
                 .iter()

@@ -98,6 +98,10 @@ pub(crate) struct Row {
     pub peak: u64,
     /// The highest level that it has stayed above from one sight of it to the next.
     pub floor: u64,
+    /// Its allocations when it was last seen to have given nearly everything back.
+    pub emptied_at: Option<u64>,
+    /// The same, once it has filled again: tear-down empties a leak too.
+    pub drained_at: Option<u64>,
     pub backward_frees: u64,
     /// The process's allocations when the row was last seen to allocate.
     pub last_active: u64,
@@ -116,6 +120,12 @@ impl Row {
         self.live = live;
         self.floor = self.floor.max(low);
         self.allocations = self.allocations.max(allocations);
+        if low < self.peak / 16 {
+            self.emptied_at = Some(self.allocations);
+        }
+        if live > self.peak / 2 {
+            self.drained_at = self.emptied_at;
+        }
         if peak <= self.peak {
             return;
         }
