@@ -7,6 +7,7 @@ import base64
 import csv
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -220,3 +221,27 @@ def test_no_crate_needs_a_newer_rust_than_the_workspace_declares():
     needs = {crate["name"]: crate["rust_version"] for crate in project.metadata()["packages"]}
     ours = number(project.field("rust_version"))
     assert [name for name, version in needs.items() if version and number(version) > ours] == []
+
+
+def test_the_slurm_recipe_records_reports_and_keeps_the_jobs_status(node):
+    stand_ins = {
+        "scontrol": "printf 'first\\nsecond\\n'",
+        "srun": 'test -z "$LD_PRELOAD" && exec "$@"',
+        "torchrun": f'echo "$@" >arguments; "{sys.executable}" -c "{JOB}"; exit 3',
+    }
+    for name, text in stand_ins.items():
+        node.write(f"bin/{name}", f"#!/bin/sh\n{text}\n").chmod(0o755)
+    env = {"SLURM_JOB_ID": 77, "SLURM_NNODES": 2, "PATH": f"{node.dir}/bin:{RELEASE}:/usr/bin:/bin"}
+
+    job = node.run(
+        "bash", ROOT / "deploy/slurm.sbatch", "train.py", env=env, record=False, status=3
+    )
+
+    assert (node.dir / "arguments").read_text().endswith("first:29400 train.py\n")
+    assert [path.parent.name for path in node.trace_files()] == ["77"]
+    assert "3 MiB" in job.stdout
+
+
+def test_no_page_installs_the_unrelated_project_from_pypi():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/*")]:
+        assert not re.search(r"pip3? install gpuwatch(?![-\w])", page.read_text()), page

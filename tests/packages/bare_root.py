@@ -1,4 +1,4 @@
-"""Bare Debian roots, and a Dockerfile's steps run in them. It needs root, and no container engine."""
+"""Bare Debian roots, and a Dockerfile's steps run in them without a container engine."""
 
 import os
 import re
