@@ -70,7 +70,7 @@ impl Trace {
         self.advance(gained, 0);
         let when = self.progress;
         let usage = self.usage(block.gpu);
-        let row = usage.rows.entry((block.kind, block.site)).or_default();
+        let row = usage.rows.entry((block.kind, block.site));
         let low = block
             .site_live
             .saturating_sub(if allocated { block.bytes } else { 0 });
@@ -138,7 +138,7 @@ impl Trace {
         }
         for totals in sample.sites {
             let rows = &mut self.usage(totals.gpu).rows;
-            let row = rows.entry((totals.kind, totals.site)).or_default();
+            let row = rows.entry((totals.kind, totals.site));
             row.update(
                 when,
                 totals.live,

@@ -6,6 +6,7 @@ mod host;
 mod memory;
 mod redact;
 mod shared;
+mod tables;
 mod usage;
 
 pub(crate) use history::{Progress, Rise, Row, Timeline};
@@ -18,13 +19,13 @@ pub(crate) use usage::{LARGEST_CONTEXT, Refused, RowKey, Usage};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use gpuwatch_trace::{
     Context, ContextAction, Environment, Exit, Failure, Gap, Idle, Init, Ordinal, Process, Record,
     SiteId,
 };
 
 use crate::{Frame, MarkKind, Stack};
+use tables::Numbered;
 
 pub(crate) const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const MOST_EVENTS: usize = 64;
@@ -34,8 +35,8 @@ const MOST_FAILURES: usize = 32;
 #[derive(Clone)]
 pub struct Trace {
     shared: Arc<Shared>,
-    frames: HashMap<u32, Arc<Frame>>,
-    stacks: HashMap<SiteId, Arc<Stack>>,
+    frames: Numbered<Arc<Frame>>,
+    stacks: Numbered<Arc<Stack>>,
     records: u64,
     /// The first line, with the latest command line and every variable's latest value.
     pub(crate) header: Process,
@@ -81,8 +82,8 @@ impl Trace {
         header.boot_us = header.boot_us.min(bounds::LATEST);
         Self {
             shared: Arc::clone(shared),
-            frames: HashMap::default(),
-            stacks: HashMap::default(),
+            frames: Numbered::default(),
+            stacks: Numbered::default(),
             records: 1,
             header,
             spawn_index: None,
@@ -121,11 +122,17 @@ impl Trace {
         self.exit.is_some()
     }
 
-    /// Gives back the memory that only further records would need.
-    pub fn finish(&mut self) {
-        self.frames = HashMap::default();
-        for usage in self.gpus.values_mut() {
+    /// Gives back the room kept for further records. More may still be pushed.
+    pub fn pack(&mut self) {
+        self.frames.pack();
+        self.stacks.pack();
+        let on_gpus = self.gpus.values_mut().map(|usage| &mut **usage);
+        for usage in on_gpus.chain([&mut self.off_gpu]) {
+            usage.rows.pack();
             usage.timeline.points.shrink_to_fit();
+            for peak in usage.driver_peak.iter_mut().chain(&mut usage.tensor_peak) {
+                peak.sites.shrink_to_fit();
+            }
         }
     }
 
@@ -133,10 +140,13 @@ impl Trace {
     pub fn push(&mut self, mut record: Record) {
         bounds::apply(&mut record);
         self.records += 1;
-        self.progress.t = self.progress.t.max(record.time().min(bounds::LATEST));
+        // A stack is written ahead of the lines that use it, which can be much older.
+        if !matches!(record, Record::Frame(_) | Record::Site(_)) {
+            self.progress.t = self.progress.t.max(record.time().min(bounds::LATEST));
+        }
         match record {
             Record::Process(_) | Record::Heartbeat(_) | Record::Guard(_) => {}
-            Record::Frame(frame) => drop(self.frames.insert(frame.id, self.shared.frame(frame))),
+            Record::Frame(frame) => self.frames.insert(frame.id, self.shared.frame(frame)),
             Record::Site(site) => {
                 self.stacks
                     .insert(site.id, self.shared.stack(site, &self.frames));

@@ -57,7 +57,7 @@ impl Redactor {
     pub fn trace(&mut self, trace: &Trace) -> Trace {
         let mut copy = trace.clone();
         copy.header = self.header(&trace.header);
-        copy.frames.clear();
+        copy.frames = Default::default();
         for stack in copy.stacks.values_mut() {
             *stack = self.stack(stack);
         }

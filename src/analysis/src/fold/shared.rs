@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use foldhash::{HashMap, HashSet};
 use gpuwatch_trace as trace;
 
+use super::tables::Numbered;
 use crate::stack::demangle;
 use crate::{Frame, Stack};
 
@@ -65,7 +66,7 @@ impl Shared {
         Arc::clone(known)
     }
 
-    pub(super) fn stack(&self, site: trace::Site, frames: &HashMap<u32, Arc<Frame>>) -> Arc<Stack> {
+    pub(super) fn stack(&self, site: trace::Site, frames: &Numbered<Arc<Frame>>) -> Arc<Stack> {
         let resolve = |ids: &[u32]| -> Vec<&Arc<Frame>> {
             ids.iter().filter_map(|id| frames.get(id)).collect()
         };

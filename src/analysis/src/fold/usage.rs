@@ -1,10 +1,9 @@
 //! One process on one GPU, as far as its trace has been read.
 
-use std::collections::BTreeMap;
-
 use gpuwatch_trace::{Context, GpuTotals, Kind, Nvml, Peak, Refusal, SiteId};
 
-use super::{Progress, Row, Timeline};
+use super::tables::Rows;
+use super::{Progress, Timeline};
 use crate::Basis;
 use crate::words::GIB;
 
@@ -16,7 +15,7 @@ pub(crate) const LARGEST_CONTEXT: u64 = 2 * GIB;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Usage {
     pub totals: GpuTotals,
-    pub rows: BTreeMap<RowKey, Row>,
+    pub rows: Rows,
     pub timeline: Timeline,
     pub contexts_opened: u64,
     pub contexts_open: u64,

@@ -202,9 +202,7 @@ impl Contents {
             }
             file.rewind()?;
             if packing != Packing::Plain {
-                let outcome = self.read(packing.unpack(file), shared);
-                self.parts.iter_mut().for_each(|part| part.trace.finish());
-                return outcome;
+                return self.read(packing.unpack(file), shared);
             }
         }
         let end = last_line_end(&file, self.offset, size)?;
@@ -237,6 +235,7 @@ impl Contents {
             item.map(|item| self.take(before + item.line, item.content, shared))
         });
         self.lines += reader.lines_read();
+        self.parts.iter_mut().for_each(|part| part.trace.pack());
         outcome
     }
 
@@ -247,6 +246,14 @@ impl Contents {
             .filter(|_| self.turn == Turn::LastPart);
         match (content, part) {
             (Ok(Record::Process(header)), _) => {
+                self.parts
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|part| part.trace.pack());
+                // Nearly every file has one part, and a part is large.
+                if self.parts.is_empty() {
+                    self.parts.reserve_exact(1);
+                }
                 let (problems, observed) = Default::default();
                 self.parts.push(Part {
                     trace: Trace::new(*header, shared),
