@@ -136,6 +136,13 @@ const COLLECTIVES: &[&str] = &[
     "new_group",
 ];
 
+const COLLECTIVE_PACKAGES: &[&str] = &[
+    "torch/distributed/",
+    "/horovod/torch/",
+    "/horovod/tensorflow/",
+    "/deepspeed/comm/",
+];
+
 const LIBRARIES: &[(&str, &str)] = &[
     ("libc10_cuda", PYTORCH),
     ("libnccl", "NCCL"),
@@ -149,6 +156,7 @@ const LIBRARIES: &[(&str, &str)] = &[
     ("libnvinfer", "TensorRT"),
     ("libtensorflow", "TensorFlow"),
     ("xla_cuda", "XLA"),
+    ("libxla", "XLA"),
     ("libuc", "UCX"),
 ];
 
@@ -218,6 +226,9 @@ impl Frame {
             || in_torch.is_some_and(|(_, rest)| starts_with_any(rest, TORCH_PARTS))
         {
             Owner::Framework
+        } else if self.in_known_loader() || contains_any(file, COLLECTIVE_PACKAGES) {
+            // Packages are also installed in folders that are not called `site-packages`.
+            Owner::Package
         } else {
             Owner::User
         }
@@ -229,6 +240,10 @@ impl Frame {
     }
 
     fn deserialises(&self) -> bool {
+        self.in_known_loader() || self.name() == "__setstate__"
+    }
+
+    fn in_known_loader(&self) -> bool {
         let (file, name) = (self.path(), self.name());
         let loads = name.contains("load") || name.contains("restore");
         let known = [
@@ -248,8 +263,12 @@ impl Frame {
     }
 
     fn is_collective(&self) -> bool {
-        let packages = ["torch/distributed/", "/horovod/", "/deepspeed/comm/"];
-        contains_any(self.path(), &packages) && starts_with_any(self.name(), COLLECTIVES)
+        let name = self.name();
+        // These names mean one thing, whichever library or program defines them.
+        let telling = ["all_gather", "all_reduce", "all_to_all", "reduce_scatter"];
+        contains_any(self.path(), COLLECTIVE_PACKAGES) && starts_with_any(name, COLLECTIVES)
+            || name == "barrier"
+            || starts_with_any(name, &telling)
     }
 
     /// The frame as a place in the code, without its source text.
@@ -309,10 +328,12 @@ impl Stack {
                 .rposition(|frame| in_module(frame) && frame.name().ends_with("call_impl")),
             deserialiser: python(&Frame::deserialises)
                 || library("safetensors")
+                || library("/_pickle.") && !importing
                 || symbol(&["torch::jit::Unpickler", "torch::jit::load"]),
             empty_cache: python(&|frame| frame.name() == "empty_cache")
                 || symbol(&["emptyCache", "empty_cache"]),
             collective: python(&Frame::is_collective)
+                || self.python.is_empty() && self.native.iter().any(|frame| frame.is_collective())
                 || self.main_thread && (library("libnccl") || symbol(&["c10d::ProcessGroup"])),
             importing,
             building: python(&|frame| {

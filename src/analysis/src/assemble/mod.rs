@@ -5,7 +5,7 @@ mod status;
 
 use std::cell::OnceCell;
 
-use crate::job::claim::launcher_of;
+use crate::job::claim::{launcher_of, title};
 use crate::job::{Job, ProcId};
 use crate::{
     Attempt, End, Error, Input, Mark, MarkKind, Process, Report, Run, SCHEMA, Standing,
@@ -104,9 +104,11 @@ fn summarise(job: &Job, run: usize) -> Run {
         let commands = std::iter::once(&header.command)
             .chain(header.ancestors.iter().map(|ancestor| &ancestor.command));
         let mut own = commands.filter(|command| {
-            !command
-                .iter()
-                .any(|argument| argument.starts_with("from multiprocessing."))
+            let retitled = title(command).is_some_and(|title| !title.starts_with("ray::"));
+            !retitled
+                && !command
+                    .iter()
+                    .any(|argument| argument.starts_with("from multiprocessing."))
         });
         own.next().unwrap_or(&header.command).clone()
     });

@@ -223,6 +223,14 @@ fn describe(scope: Scope, hits: &[&Failure]) -> Finding {
     if let Some(huge) = host.hugetlb_bytes.filter(|&huge| huge > 0) {
         let free = bytes(host.huge_pages_free_bytes.unwrap_or(0));
         finding.say("note", format!("the parent holds {} of huge pages, which a fork may have to copy; {free} of them are free", bytes(huge)));
+    } else if let Some((total, free)) = host.huge_pages_total_bytes.zip(host.huge_pages_free_bytes)
+        && free < total
+    {
+        let (total, free) = (bytes(total), bytes(free));
+        finding.say(
+            "note",
+            format!("the host keeps {total} as huge pages, of which {free} is free"),
+        );
     }
     if let serde_json::Value::Object(figures) = serde_json::json!(host) {
         finding

@@ -15,6 +15,8 @@ use crate::{Cause, Finding, FindingId, Severity, Stack};
 /// Pinned memory can be neither swapped nor dropped, so this share of the host's is already a risk.
 const PINNED_SHARE: f64 = 0.5;
 const NEARLY_FULL: f64 = 0.9;
+/// NCCL and loader workers take `/dev/shm` in pieces that this much room may not hold.
+const LEAST_SHM: u64 = 32 << 20;
 const SIGBUS: i32 = 7;
 
 /// One limit on one node.
@@ -91,6 +93,17 @@ fn pinned<'a>(scope: Scope<'_, 'a>, on_node: &[ProcId]) -> Option<Pressure<'a>> 
     })
 }
 
+/// The share of `/dev/shm` in use. A small one runs out well before it is nine tenths full.
+fn shm_pressure(host: &Host) -> Option<f64> {
+    let share = HostSide::shm_share(host)?;
+    let cramped = share >= 0.5 && host.shm_free_bytes? < LEAST_SHM;
+    Some(if cramped {
+        share.max(NEARLY_FULL)
+    } else {
+        share
+    })
+}
+
 /// The processes that saw a limit nearly reached, and the worst reading.
 fn fullest<'a>(
     scope: Scope<'_, 'a>,
@@ -138,7 +151,7 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
             scope,
             on_node,
             |side| side.fullest_shm.as_deref(),
-            HostSide::shm_share,
+            shm_pressure,
         ) {
             let used = host
                 .shm_total_bytes

@@ -2,7 +2,7 @@
 
 use super::{Mistake, Scope, distinct};
 use crate::job::claim::launcher_of;
-use crate::job::{Job, ProcId};
+use crate::job::{Job, Proc, ProcId};
 use crate::words::{grouped, numbered};
 use crate::{End, FindingId, Role, Severity};
 
@@ -17,6 +17,19 @@ pub(crate) fn missing(job: &Job, members: &[ProcId]) -> Vec<u32> {
         .unwrap_or(0);
     let present: foldhash::HashSet<u32> = members.iter().filter_map(|&id| job[id].serves).collect();
     (0..world).filter(|rank| !present.contains(rank)).collect()
+}
+
+/// What the launcher says of the number of ranks on a node.
+fn ranks_per_node(proc: &Proc, world: u32) -> Option<u32> {
+    let number = |name| proc.trace.var(name)?.parse::<u32>().ok();
+    let sizes = [
+        "LOCAL_WORLD_SIZE",
+        "LOCAL_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        "MPI_LOCALNRANKS",
+    ];
+    let stated = sizes.into_iter().find_map(number);
+    stated.or_else(|| world.checked_div(number("SLURM_NNODES")?))
 }
 
 pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Option<Mistake> {
@@ -46,7 +59,7 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Option<Mistake> {
         grouped(world.into())
     );
     let ranks = || scope.workers().map(|(_, proc)| proc);
-    let per_node = ranks().find_map(|proc| proc.trace.var("LOCAL_WORLD_SIZE")?.parse::<u32>().ok());
+    let per_node = ranks().find_map(|proc| ranks_per_node(proc, world));
     let per_node = per_node.or(ranks()
         .filter_map(|proc| proc.local_rank)
         .max()
@@ -70,24 +83,26 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Option<Mistake> {
         Severity::Warning
     };
     let mut finding = scope.finding(FindingId::MissingRanks, severity, &[], &[], summary);
+    let how = match launcher {
+        Some("MPI") => "pass them with mpirun -x LD_PRELOAD -x GPUWATCH_DIR",
+        Some("SLURM") => "pass them with srun --export=ALL",
+        Some("DeepSpeed") => "list them in .deepspeed_env",
+        Some("Ray" | "vLLM") => "set them where each Ray node is started, or in runtime_env",
+        _ => "set them in each launch command",
+    };
     if whole_nodes {
-        finding.say("why", "whole nodes are missing: the launcher did not forward LD_PRELOAD to them, or their traces are on their own disks");
-        let how = match launcher {
-            Some("MPI") => "pass them with mpirun -x LD_PRELOAD -x GPUWATCH_DIR",
-            Some("SLURM") => "pass them with srun --export=ALL",
-            Some("DeepSpeed") => "list them in .deepspeed_env",
-            Some("Ray" | "vLLM") => "set them where each Ray node is started, or in runtime_env",
-            _ => "set them in each node's launch command",
-        };
+        finding.say("why", "whole nodes seem to be missing: most likely the launcher did not forward LD_PRELOAD to them, or their traces are on their own disks");
         finding.advise(format!("every node needs LD_PRELOAD and GPUWATCH_DIR: {how}. Then gather all nodes' traces under one directory"), None);
     } else {
         let why = match (cut_short, ranks().any(|proc| proc.end == End::Running)) {
             (true, _) => "the job failed, perhaps before they first used CUDA",
             (_, true) => "they have not used CUDA yet, or run without LD_PRELOAD",
-            _ => "they never used CUDA, or ran without LD_PRELOAD, or could not write their traces",
+            _ => {
+                "they never used CUDA, or ran without LD_PRELOAD, or their traces are not among the files that were read"
+            }
         };
         finding.say("why", why);
-        finding.advise("check their output for an early error or a line from gpuwatch, and that nothing clears their environment", None);
+        finding.advise(format!("check their output for an early error or a line from gpuwatch. Every rank needs LD_PRELOAD and GPUWATCH_DIR: {how}"), None);
     }
     finding.fact("world_size", world);
     finding.fact("traced", traced);

@@ -176,6 +176,24 @@ impl Claim {
     }
 }
 
+/// The title that a server such as vLLM or Ray has given a process in place of its command line.
+pub(crate) fn title(command: &[String]) -> Option<&str> {
+    command
+        .first()
+        .map(String::as_str)
+        .filter(|word| word.contains("::"))
+}
+
+/// The numbers in a title such as `VLLM::Worker_PP1_TP0`. Ranks are in the order of these.
+pub(crate) fn title_numbers(trace: &Trace) -> Vec<u32> {
+    let parts = title(&trace.header.command)
+        .into_iter()
+        .flat_map(|title| title.split('_'));
+    parts
+        .filter_map(|part| part.get(1..)?.strip_prefix('P')?.parse().ok())
+        .collect()
+}
+
 /// The name that the user gave the run.
 pub(crate) fn run_name(trace: &Trace) -> Option<&str> {
     trace.var("GPUWATCH_RUN").filter(|name| !name.is_empty())
@@ -225,12 +243,22 @@ pub(crate) fn launcher_of(trace: &Trace) -> Option<&'static str> {
         .find_map(|ancestor| launcher_in(&ancestor.command));
     let title = trace.header.command.first().map_or("", String::as_str);
     let source = Claim::of(trace).map(|claim| claim.source);
+    let in_lightning = |stack: &std::sync::Arc<crate::Stack>| {
+        let packages = [
+            "/pytorch_lightning/",
+            "/lightning/pytorch/",
+            "/lightning/fabric/",
+        ];
+        let mut files = stack.python.iter().map(|frame| frame.path());
+        files.any(|file| packages.iter().any(|package| file.contains(package)))
+    };
     named.or(match source {
         _ if trace.var("TORCHELASTIC_RUN_ID").is_some() => Some("torchrun"),
         _ if trace.spawn_index.is_some() => Some("mp.spawn"),
         _ if title.starts_with("ray::") => Some("Ray"),
         _ if title.starts_with("VLLM::") => Some("vLLM"),
         Some(Source::Mpi) => Some("MPI"),
+        Some(Source::LocalRank) | None if trace.stacks().any(in_lightning) => Some("Lightning"),
         Some(Source::Slurm) => Some("SLURM"),
         _ => launcher_in(&trace.header.command),
     })
@@ -259,5 +287,5 @@ pub(crate) fn is_offspring(trace: &Trace) -> bool {
         || own
             .iter()
             .any(|argument| argument.starts_with("from multiprocessing."))
-        || own.first().is_some_and(|title| title.contains("::"))
+        || title(own).is_some()
 }

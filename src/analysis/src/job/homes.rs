@@ -39,6 +39,10 @@ struct Case<'a> {
     /// Whether it launched enough to show where it works.
     strong: bool,
     candidates: Vec<Candidate<'a>>,
+    /// Candidates that hold much and launch far less than the busiest.
+    light: Vec<Ordinal>,
+    /// GPUs that were ruled out, though they may be meant.
+    perhaps: Vec<Ordinal>,
     unsure: bool,
 }
 
@@ -115,49 +119,47 @@ fn tally(cases: &[Case]) -> HashMap<GpuId, (usize, usize)> {
 
 /// What a process's own trace says. `shared` tells whether another rank used a GPU at all.
 fn weigh_own(case: &mut Case, proc: &Proc, shared: impl Fn(GpuId) -> bool) {
-    case.rule_out(|c| c.launches == 0 && is_import(proc, c.usage) && c.usage.totals.peak < SCRAPS);
-    let (launches, bytes) = (
-        case.most(|c| c.launches),
-        case.most(|c| c.usage.totals.peak),
-    );
+    let borrowed = |c: &Candidate| is_import(proc, c.usage) && c.usage.totals.peak < SCRAPS;
+    let elsewhere = case.most(|c| if borrowed(c) { 0 } else { c.launches });
+    case.rule_out(|c| borrowed(c) && elsewhere >= c.launches.min(WORK));
+    let bytes = case.most(|c| c.usage.totals.peak);
     let large = |c: &Candidate| c.usage.totals.peak >= bytes / 4 && c.usage.totals.peak >= SCRAPS;
-    case.strong = launches >= WORK;
-    if case.strong {
-        let busiest_is_default = (case.candidates.iter())
-            .any(|c| c.launches == launches && c.ordinal == 0 && shared(c.gpu));
-        case.rule_out(|c| {
-            // A stage of a split model may launch little, and so may a rank's own GPU if most of
-            // its tensors land on the default one.
-            let stage = large(c)
-                && !c.suspect
-                && !shared(c.gpu)
-                && c.launches >= 2
-                && proc.role == Role::Main;
-            let neglected =
-                c.by_local_rank && busiest_is_default && !shared(c.gpu) && c.launches > 0;
-            c.launches < launches / 4 && !c.sustained && !stage && !neglected
-        });
-        return;
+    if case.most(|c| c.launches) < WORK {
+        // A model that is being loaded onto many GPUs has a suspect context on each.
+        let loaded = |c: &&Candidate| large(c) && c.suspect && !shared(c.gpu);
+        let spread = case.candidates.iter().filter(loaded).count() > 1;
+        case.rule_out(|c| c.suspect && (shared(c.gpu) || c.ordinal == 0 && !spread));
+        if case.most(|c| c.usage.churn) < WORK {
+            if case.most(|c| c.launches) >= 2 {
+                case.rule_out(|c| c.launches == 0 && (shared(c.gpu) || !large(c)));
+            }
+            return;
+        }
+        // Where next to nothing is launched, the turns of an allocation loop stand for launches.
+        for candidate in &mut case.candidates {
+            candidate.launches += candidate.usage.churn;
+        }
     }
-    // A model that is being loaded onto many GPUs has a suspect context on each.
-    let spread = case
-        .candidates
-        .iter()
-        .filter(|c| large(c) && c.suspect && !shared(c.gpu))
-        .count()
-        > 1;
-    case.rule_out(|c| c.suspect && (shared(c.gpu) || c.ordinal == 0 && !spread));
-    if case.most(|c| c.launches) >= 2 {
-        case.rule_out(|c| c.launches == 0 && (shared(c.gpu) || !large(c)));
+    case.strong = true;
+    let launches = case.most(|c| c.launches);
+    let busiest_is_default =
+        (case.candidates.iter()).any(|c| c.launches == launches && c.ordinal == 0 && shared(c.gpu));
+    let is_stage = |c: &Candidate| large(c) && !c.suspect && !shared(c.gpu);
+    let slight = |c: &Candidate| {
+        // Most of a rank's tensors may land on the default GPU, and few on its own.
+        let neglected = c.by_local_rank && busiest_is_default && !shared(c.gpu) && c.launches > 0;
+        c.launches * 4 < launches && !c.sustained && !neglected
+    };
+    // A stage of a split model may launch little. With very little, it may as well be a stray.
+    for stage in case.candidates.iter().filter(|c| slight(c) && is_stage(c)) {
+        match stage.launches {
+            0 | 1 => {}
+            2..WORK => case.perhaps.push(stage.ordinal),
+            _ => case.light.push(stage.ordinal),
+        }
     }
-    let churn = case.most(|c| c.usage.churn);
-    if churn >= WORK {
-        case.rule_out(|c| {
-            c.usage.churn < churn / WORK
-                && c.launches == 0
-                && (shared(c.gpu) || c.ordinal == 0 || !large(c))
-        });
-    }
+    let light = case.light.clone();
+    case.rule_out(|c| slight(c) && !light.contains(&c.ordinal));
 }
 
 /// What the other ranks chose.
@@ -232,6 +234,8 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
             is_rank: procs[id].is_worker(),
             strong: false,
             candidates: candidates(&procs[id]),
+            light: Vec::new(),
+            perhaps: Vec::new(),
             unsure: false,
         })
         .collect();
@@ -255,6 +259,15 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
     {
         weigh_weak(case, peers_have_one_home && case.is_rank);
     }
+    // The ranks of one job split their model alike.
+    for case in cases.iter_mut().filter(|case| case.is_rank) {
+        let own = usize::from(case.candidates.len() == 1);
+        if peers_have_one_home && settled > own {
+            let light = std::mem::take(&mut case.light);
+            case.rule_out(|c| light.contains(&c.ordinal));
+            case.perhaps.clear();
+        }
+    }
     let homes = tally(&cases);
     for case in &cases {
         let proc = &mut procs[case.id];
@@ -272,7 +285,7 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
         {
             ordinals = vec![local];
         }
-        let mut open = ordinals.clone();
+        let mut open = [&ordinals[..], &case.perhaps].concat();
         if proc.role == Role::Main {
             open.extend(stores(proc, &ordinals));
         }

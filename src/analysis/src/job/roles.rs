@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 
-use super::claim::{Source, launcher_in};
+use super::claim::{Source, launcher_in, title_numbers};
 use super::{Proc, ProcId};
 use crate::Role;
 
@@ -225,8 +225,9 @@ fn unclaimed_workers(procs: &[Proc], members: &[ProcId]) -> Vec<ProcId> {
     let children_lead =
         parents.len() == 1 && children.len() > 1 && most(&children) > most(&parents);
     let mut workers = if children_lead { children } else { parents };
-    workers.sort_by_key(|&id| {
+    workers.sort_by_cached_key(|&id| {
         (
+            title_numbers(procs[id].trace),
             &procs[id].trace.header.host,
             procs[id].born(),
             procs[id].pid(),

@@ -92,9 +92,10 @@ fn anchor(procs: &[Proc], id: ProcId) -> (Anchor, Bond) {
     let proc = &procs[id];
     let header = &proc.trace.header;
     let at = |pid, ticks| (proc.machine, header.pid_ns, pid, ticks);
-    if let Some(parent) = proc.parent {
-        let parent = &procs[parent].trace.header;
-        return (at(parent.pid, parent.start_ticks), Bond::Launcher);
+    // A server may start its workers through several engines, and they are still one launch.
+    if let Some(root) = std::iter::successors(proc.parent, |&above| procs[above].parent).last() {
+        let root = &procs[root].trace.header;
+        return (at(root.pid, root.start_ticks), Bond::Launcher);
     }
     // A launcher may start each rank through a wrapper script.
     let beyond_wrappers = header
@@ -246,8 +247,12 @@ fn join_batches(procs: &[Proc], batches: &[Batch], attempts: &mut Sets) {
             .as_ref()
             .map(|(signature, _)| signature.clone());
         let signature = own.unwrap_or_else(|| claim::signature(lead(index).trace));
-        let names_a_job = |(name, _): &(&str, &str)| {
-            matches!(*name, "GPUWATCH_RUN" | "SLURM_JOB_ID" | "RAY_JOB_ID")
+        let names_a_job = |&(name, value): &(&str, &str)| match name {
+            // Spawned ranks that meet at another machine are part of a job that spans nodes.
+            "MASTER_ADDR" => {
+                !batch.places.is_empty() && value != "localhost" && !value.starts_with("127.")
+            }
+            _ => matches!(name, "GPUWATCH_RUN" | "SLURM_JOB_ID" | "RAY_JOB_ID"),
         };
         if batch.signature.is_some() || signature.iter().any(names_a_job) {
             let ranked =
@@ -423,6 +428,18 @@ fn plan(procs: &mut [Proc], mut groups: BTreeMap<Option<usize>, Vec<ProcId>>) ->
     });
     attempts.sort_by_cached_key(|attempt| {
         common.map_or(started(attempt), |machine| on(attempt, machine))
+    });
+    // A process that only asked whether CUDA is there, before or after the ranks, is no attempt.
+    let probes = |attempt: &[ProcId]| {
+        let mut all = attempt.iter().map(|&id| &procs[id]);
+        all.all(|proc| place(proc).is_none() && proc.trace.gpus.is_empty())
+    };
+    attempts.dedup_by(|later, earlier| {
+        let one = probes(later) || probes(earlier);
+        if one {
+            earlier.append(later);
+        }
+        one
     });
     let latest_unix_us = attempts
         .last()

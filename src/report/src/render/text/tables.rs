@@ -302,7 +302,7 @@ pub fn tree(page: &mut Page, report: &Report) {
             Some(&report.processes[process.parent?])
         });
         let mut path: Vec<Role> = line.map(|process| process.role).collect();
-        path.dedup();
+        path.dedup_by(|inner, outer| inner == outer && *inner != Role::Launcher);
         path.reverse();
         branches.entry(path).or_default().push(process);
     }
