@@ -124,7 +124,10 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
         let loader = is_loader_worker(proc);
         let held: u64 = proc.trace.used().map(|(_, usage)| usage.totals.peak).sum();
         // A framework may reserve much memory as it starts, but it runs nothing on it.
-        let computes = proc.launches() > 0 && held >= SET_UP_BYTES;
+        // Launches show only in a later sample, which a trace that ends abruptly may lack.
+        let quiet_for = proc.trace.progress.t.saturating_sub(proc.trace.last_work_t);
+        let cut_short = proc.trace.exit.is_none() && quiet_for < crate::words::SECOND / 2;
+        let computes = (proc.launches() > 0 || cut_short) && held >= SET_UP_BYTES;
         let slight = proc.activity() <= SET_UP && proc.activity() * 10 <= busiest && !computes;
         let few_launches = proc.launches() <= SET_UP && proc.launches() * 10 <= most_launches;
         proc.role = if loader {
