@@ -43,9 +43,7 @@ class Example:
     def configure(self, node: Node) -> Node:
         entry = MANIFEST[self.name]
         if size := entry.get("context_mib"):
-            node.configure(
-                context_mb=size, context_spread_mb=size // 4, context_growth_mb=size // 8
-            )
+            node.configure(context_mb=size, context_spread_mb=8, context_growth_mb=6)
         return node.configure(gpus=entry["gpus"], memory_mb=entry["gpu_mib"])
 
     def command(self, node: Node, *flags: Word, port: int | None = None) -> list[Word]:
