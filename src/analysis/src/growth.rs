@@ -189,17 +189,28 @@ pub(crate) fn climbs<'a>(
             .collect();
         // A row that earlier steps emptied is only part of the way through a larger step.
         let undrained = row.allocations - row.drained_at.unwrap_or(0);
+        // A pass through distinct layers cannot have more turns than the model has tensors.
+        let settled = rows().filter(|(_, other)| {
+            other
+                .rises
+                .last()
+                .is_some_and(|r| r.when.allocations <= from.allocations)
+        });
+        let tensors = settled.fold(0u64, |sum, (_, other)| {
+            sum.saturating_add(other.most_blocks)
+        });
+        // Layers can also be called one by one, or written as plain operators, outside any module.
+        let first_pass = trace
+            .stack(key.1)
+            .is_some_and(|stack| stack.grad == Some(true))
+            && rows().all(|(_, other)| other.backward_frees == 0)
+            && rows().all(|(_, other)| {
+                !alongside(other) || other.allocations <= tensors.saturating_mul(2)
+            });
+        if first_pass {
+            continue;
+        }
         let repeats = if layered(key) {
-            // A pass through distinct layers cannot have more turns than the model has tensors.
-            let settled = rows().filter(|(_, other)| {
-                other
-                    .rises
-                    .last()
-                    .is_some_and(|r| r.when.allocations <= from.allocations)
-            });
-            let tensors = settled.fold(0u64, |sum, (_, other)| {
-                sum.saturating_add(other.most_blocks)
-            });
             let forward = reading(key).is_some_and(|r| r.module_call.is_some() && !r.building);
             let many_passes = undrained > tensors.saturating_mul(2).max(MANY / 4);
             !in_step.is_empty() && (undrained >= row.allocations / 3 * 2 || many_passes)

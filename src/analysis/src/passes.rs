@@ -40,10 +40,29 @@ fn speaks_of_evaluation(text: &str) -> bool {
                 .iter()
                 .any(|stem| word.starts_with(stem))
     };
-    text.split(|c: char| !c.is_alphanumeric()).any(is_word)
+    let words = || text.split(|c: char| !c.is_alphanumeric());
+    words().any(is_word) && !words().any(|word| word == "train")
         || ["train=false", "training=false"]
             .iter()
             .any(|flag| text.contains(flag))
+}
+
+/// Whether the source calls `backward` just after a line: a second training loop, at its first step.
+fn backward_follows(caller: &Frame, source: impl Fn(&Frame) -> Option<String>) -> bool {
+    let below = |lines: u32| {
+        let line = caller.line?.checked_add(lines);
+        source(&Frame {
+            line,
+            ..caller.clone()
+        })
+    };
+    let leaves = |text: &str| {
+        ["def ", "class ", "for ", "while ", "return"]
+            .iter()
+            .any(|word| text.starts_with(word))
+    };
+    let mut block = (0..8).filter_map(below).take_while(|text| !leaves(text));
+    block.any(|text| text.contains(".backward("))
 }
 
 /// The pass that a refusal came in, if it is untrained while training elsewhere fitted.
@@ -52,7 +71,7 @@ pub(crate) fn untrained<'a>(
     trace: &'a Trace,
     usage: &Usage,
     refused: &Refused,
-    source: impl Fn(&Arc<Frame>) -> Option<String>,
+    source: impl Fn(&Frame) -> Option<String>,
 ) -> Option<Untrained<'a>> {
     let stack = trace.stack(refused.record.site)?;
     if stack.grad != Some(true)
@@ -99,14 +118,18 @@ pub(crate) fn untrained<'a>(
             .iter()
             .any(|(_, _, other)| other.python.contains(frame))
     };
-    let trains = |frame: &Frame| {
-        let mut frames = trained.iter().flat_map(|(_, _, other)| &other.python);
-        frames.any(|other| same_function(other, frame))
-    };
+    let speaks = |frame: &Frame| source(frame).is_some_and(|text| speaks_of_evaluation(&text));
     let named = own.iter().filter(is_new).any(|frame| {
-        speaks_of_evaluation(frame.name()) && !trains(frame)
-            || source(frame).is_some_and(|text| speaks_of_evaluation(&text))
+        let trained_frames = trained.iter().flat_map(|(_, _, other)| &other.python);
+        let mut beside = trained_frames
+            .filter(|other| same_function(other, frame))
+            .peekable();
+        let by_name = beside.peek().is_none() && speaks_of_evaluation(frame.name());
+        by_name || speaks(frame) && !beside.any(|other| speaks(other))
     });
+    if !named && !same_call && backward_follows(caller, &source) {
+        return None;
+    }
     let stepped_here = trained
         .iter()
         .any(|(_, _, other)| own.iter().any(|f| in_a_step(f) && other.python.contains(f)));

@@ -93,7 +93,8 @@ pub(super) fn diagnose<'a>(
     ];
     let own: u64 = own_kinds.iter().map(|&kind| account.sum(kind)).sum();
 
-    let text = |frame: &Arc<Frame>| {
+    let text = |frame: &Frame| {
+        let frame = &Arc::new(frame.clone());
         let site = scope.site(id, Some(&Arc::new(Stack::from_frame(frame))));
         advice::source(site.as_ref()).map(str::to_owned)
     };

@@ -80,6 +80,11 @@ fn all_clear(page: &mut Page, report: &Report) {
             Ink::Note,
             "no traced process opened a context on a GPU".into(),
         ),
+        Outcome::Failed if !report.coverage.complete => (
+            "failed: ",
+            Ink::Warning,
+            format!("{how}, and the traces have gaps that may hide why"),
+        ),
         Outcome::Failed => (
             "failed: ",
             Ink::Warning,
