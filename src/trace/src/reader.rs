@@ -12,6 +12,9 @@ use crate::{FORMAT, Record};
 /// The longest line that is read. The recorder's own stay under 1 MiB.
 pub const MAX_LINE_BYTES: usize = 16 << 20;
 
+/// How deep a line may nest objects and arrays. The recorder's own go six deep.
+pub const MAX_DEPTH: usize = 64;
+
 const RECORD_START: &[u8] = b"{\"ev\":\"";
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -24,6 +27,8 @@ pub enum Damage {
     Zeros,
     /// The line is longer than [`MAX_LINE_BYTES`].
     TooLong,
+    /// The line nests deeper than [`MAX_DEPTH`].
+    TooDeep,
     /// The line is not UTF-8. Its record follows, with the bad bytes replaced.
     NotUtf8,
     /// The line is not a record, for the reason given.
@@ -43,6 +48,7 @@ impl fmt::Display for Damage {
                 "is longer than the limit of {} MiB",
                 MAX_LINE_BYTES >> 20
             ),
+            Self::TooDeep => write!(f, "nests deeper than the limit of {MAX_DEPTH} levels"),
             Self::NotUtf8 => write!(f, "is not valid UTF-8; its bad bytes were replaced"),
             Self::Malformed(reason) => write!(f, "is not a trace record ({reason})"),
             Self::NewerFormat(format) => write!(
@@ -215,6 +221,9 @@ impl Lines {
             self.push(Ok(record));
             return Ok(());
         }
+        if is_too_deep(line) {
+            return Err(Damage::TooDeep);
+        }
         let text = match std::str::from_utf8(line) {
             Ok(text) => Cow::Borrowed(text),
             Err(_) => String::from_utf8_lossy(line),
@@ -241,6 +250,28 @@ impl Lines {
         }
         Ok(())
     }
+}
+
+/// Frequent lines never get here, and few others have enough brackets to need the scan.
+fn is_too_deep(line: &[u8]) -> bool {
+    if memchr::memchr2_iter(b'{', b'[', line)
+        .nth(MAX_DEPTH)
+        .is_none()
+    {
+        return false;
+    }
+    let (mut depth, mut in_text, mut escaped) = (0usize, false, false);
+    line.iter().any(|&byte| {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = in_text,
+            b'"' => in_text = !in_text,
+            b'{' | b'[' if !in_text => depth += 1,
+            b'}' | b']' if !in_text => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        depth > MAX_DEPTH
+    })
 }
 
 #[derive(Deserialize)]
