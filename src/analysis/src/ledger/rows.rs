@@ -1,0 +1,310 @@
+//! A ledger's rows: the refused process's own, other traced processes' and strangers'.
+
+use gpuwatch_trace::{Kind, NvmlProcess};
+
+use super::tenants::{Tenant, held, unseen};
+use crate::findings::Scope;
+use crate::fold::Refused;
+use crate::holdings::{self, by_line};
+use crate::job::{ProcId, opening_stack};
+use crate::words::{self, SECOND};
+use crate::{Basis, Holder, LedgerRow, RowKind, Standing};
+
+/// The lines of the refused process that get a row of their own.
+const MOST_LINES: usize = 6;
+
+pub(super) fn row(
+    kind: RowKind,
+    owner: &str,
+    what: impl Into<String>,
+    bytes: u64,
+    basis: Basis,
+) -> LedgerRow {
+    LedgerRow {
+        kind,
+        owner: owner.into(),
+        what: what.into(),
+        bytes,
+        basis,
+        pid: None,
+        rank: None,
+        site: None,
+        library: None,
+        context_bytes: None,
+        command: None,
+        age_seconds: None,
+        run: None,
+        process: None,
+        stack: None,
+    }
+}
+
+pub(super) fn own_rows(
+    scope: Scope,
+    id: ProcId,
+    refused: &Refused,
+    holders: &[Holder],
+) -> Vec<LedgerRow> {
+    let owner = scope.name(id);
+    let mut rows = Vec::new();
+    let mut lines = |kind, noun: &str, total: u64, holders: Vec<&Holder>| {
+        let (lines, mut left) = (by_line(holders), total);
+        let shown = if lines.len() == MOST_LINES + 1 {
+            lines.len()
+        } else {
+            MOST_LINES
+        };
+        for line in lines.iter().take(shown) {
+            let bytes = line.bytes.min(left);
+            left -= bytes;
+            let library = line
+                .stack
+                .as_ref()
+                .and_then(|stack| stack.library())
+                .map(str::to_owned);
+            let (site, stack) = (scope.site(id, line.stack.as_ref()), line.stack.clone());
+            rows.push(LedgerRow {
+                site,
+                stack,
+                library,
+                ..row(kind, &owner, noun, bytes, Basis::Measured)
+            });
+        }
+        let rest = if lines.is_empty() {
+            noun.into()
+        } else {
+            format!("other {noun}")
+        };
+        rows.push(row(kind, &owner, rest, left, Basis::Measured));
+    };
+    let totals = &refused.totals;
+    let resident = totals.live.saturating_sub(totals.managed);
+    let from_driver = holders
+        .iter()
+        .filter(|holder| holder.kind.is_device() && holder.kind != Kind::Managed);
+    // A library that the program calls directly, or that holds the most, is the framework.
+    let mut libraries: Vec<(&str, u64, &Holder)> = Vec::new();
+    for holder in from_driver.clone() {
+        let name = holder
+            .stack
+            .as_ref()
+            .and_then(|stack| stack.library())
+            .unwrap_or("");
+        match libraries.iter_mut().find(|known| known.0 == name) {
+            Some(known) => known.1 += holder.bytes,
+            None => libraries.push((name, holder.bytes, holder)),
+        }
+    }
+    let tensors = totals.tensors.as_ref();
+    let allocated = refused
+        .record
+        .allocated
+        .or(tensors.map(|tensors| tensors.allocated));
+    let mut rest = resident;
+    if let Some(allocated) =
+        allocated.filter(|_| tensors.is_some() || refused.record.kind == Kind::Tensor)
+    {
+        lines(
+            RowKind::Tensors,
+            "tensors",
+            allocated,
+            holders.iter().filter(|h| h.kind == Kind::Tensor).collect(),
+        );
+        // The allocator does not report when it empties its cache, so the driver's count bounds it.
+        let others: u64 = libraries.iter().map(|library| library.1).sum();
+        let told = refused
+            .record
+            .reserved
+            .or(tensors.map(|tensors| tensors.reserved))
+            .unwrap_or(allocated);
+        let reserved = if refused.record.kind == Kind::Tensor {
+            told
+        } else {
+            told.min(resident.saturating_sub(others))
+        };
+        rows.push(row(
+            RowKind::Cache,
+            &owner,
+            "unused cache",
+            reserved.saturating_sub(allocated),
+            Basis::Measured,
+        ));
+        rest = resident.saturating_sub(reserved.max(allocated));
+    } else {
+        let exe = scope[id].trace.header.exe.as_deref().map(words::file_name);
+        let is_own =
+            |name: &str| name.is_empty() || name == crate::stack::PYTORCH || Some(name) == exe;
+        libraries.retain(|library| !is_own(library.0));
+        rest = rest.min(libraries.iter().map(|library| library.1).sum());
+        let own = from_driver.filter(|h| {
+            is_own(
+                h.stack
+                    .as_ref()
+                    .and_then(|stack| stack.library())
+                    .unwrap_or(""),
+            )
+        });
+        lines(
+            RowKind::Allocations,
+            "allocations",
+            resident - rest,
+            own.collect(),
+        );
+    }
+    let pools = held(refused) - resident;
+    rows.push(row(
+        RowKind::Cache,
+        &owner,
+        "unused pool",
+        pools,
+        Basis::Measured,
+    ));
+    libraries.sort_by_key(|library| std::cmp::Reverse(library.1));
+    for (name, bytes, largest) in libraries {
+        let bytes = bytes.min(rest);
+        rest -= bytes;
+        let (site, stack) = (
+            scope.site(id, largest.stack.as_ref()),
+            largest.stack.clone(),
+        );
+        rows.push(LedgerRow {
+            site,
+            stack,
+            library: Some(name.into()),
+            ..row(RowKind::Library, &owner, name, bytes, Basis::Measured)
+        });
+    }
+    rows.push(row(
+        RowKind::Library,
+        &owner,
+        "other driver allocations",
+        rest,
+        Basis::Measured,
+    ));
+    rows
+}
+
+pub(super) fn tenant_row(scope: Scope, tenant: &Tenant, refused_id: ProcId, now: u64) -> LedgerRow {
+    let proc = &scope[tenant.id];
+    let context = unseen(tenant, false);
+    let (bytes, basis) = match tenant.entry {
+        Some((
+            NvmlProcess {
+                bytes: Some(bytes), ..
+            },
+            basis,
+        )) => (*bytes, basis),
+        _ => (
+            tenant.held + context.unwrap_or(0),
+            if context.is_some() {
+                Basis::Estimated
+            } else {
+                Basis::Inferred
+            },
+        ),
+    };
+    let left_over = |id: ProcId| {
+        scope[id]
+            .trace
+            .reparented_at
+            .is_some_and(|t| scope[id].first() + t < now)
+    };
+    let outside = !scope.has(tenant.id) || left_over(tenant.id) && !left_over(refused_id);
+    let lines = by_line(&holdings::at_peak(proc.trace, tenant.usage));
+    let top = lines
+        .into_iter()
+        .next()
+        .filter(|_| tenant.held > 0)
+        .and_then(|line| line.stack);
+    let stack = top.or_else(|| opening_stack(proc, tenant.usage).cloned());
+    let base = LedgerRow {
+        pid: Some(proc.pid()),
+        site: scope.site(tenant.id, stack.as_ref()),
+        stack,
+        context_bytes: context.map(|context| context.min(bytes)),
+        process: scope.place_of.get(&tenant.id).copied(),
+        ..row(
+            RowKind::JobProcess,
+            &scope.name(tenant.id),
+            "",
+            bytes,
+            basis,
+        )
+    };
+    if outside {
+        return LedgerRow {
+            kind: RowKind::OutsideProcess,
+            owner: format!("process {}", proc.pid()),
+            what: words::command(&proc.trace.header.command, 40),
+            command: Some(proc.trace.header.command.join(" ")),
+            age_seconds: Some(now.saturating_sub(proc.born()) / SECOND),
+            run: Some(scope.plans[proc.run].id.clone()),
+            ..base
+        };
+    }
+    let what = match proc.standing(tenant.ordinal) {
+        Standing::Stray => "stray",
+        Standing::PeerCopy => "context from a copy",
+        Standing::Home => "works here",
+        Standing::Import | Standing::Unknown => "",
+    };
+    LedgerRow {
+        rank: proc.rank,
+        what: what.into(),
+        ..base
+    }
+}
+
+pub(super) fn stranger_row(
+    scope: Scope,
+    id: ProcId,
+    entry: &NvmlProcess,
+    own_pids: bool,
+    now: u64,
+) -> LedgerRow {
+    let local = entry.local.as_ref().filter(|_| own_pids);
+    let command = local.and_then(|local| match local.command.is_empty() {
+        true => local.name.clone(),
+        false => Some(local.command.join(" ")),
+    });
+    let mut what = local
+        .map(|local| words::command(&local.command, 40))
+        .unwrap_or_default();
+    if !entry.compute {
+        what = format!("{what} (graphics, seen by NVML only)")
+            .trim_start()
+            .to_owned();
+    } else if what.is_empty() {
+        what = "seen by NVML only".into();
+    }
+    // A child of the job that was not recorded is still of the job.
+    let parent = local.and_then(|local| local.parent);
+    let is_parent = |(other, proc): (ProcId, &crate::job::Proc)| {
+        scope[other].node == scope[id].node && Some(proc.pid()) == parent
+    };
+    let kind = if parent.is_some() && scope.procs().any(is_parent) {
+        RowKind::JobProcess
+    } else {
+        RowKind::OutsideProcess
+    };
+    let owner = if own_pids {
+        format!("process {}", entry.pid)
+    } else {
+        format!("host process {}", entry.pid)
+    };
+    let born = local
+        .and_then(|local| local.start_ticks)
+        .map(|ticks| ticks.saturating_mul(10_000));
+    LedgerRow {
+        pid: Some(entry.pid),
+        command,
+        age_seconds: born.map(|born| now.saturating_sub(born) / SECOND),
+        ..row(
+            kind,
+            &owner,
+            what,
+            entry.bytes.unwrap_or(0),
+            Basis::Measured,
+        )
+    }
+}

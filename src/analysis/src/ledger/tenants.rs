@@ -1,0 +1,160 @@
+//! Which traced processes were on the GPU, and which of NVML's entries is each one's.
+
+use gpuwatch_trace::{NvmlProcess, Ordinal};
+
+use super::Moment;
+use crate::Basis;
+use crate::findings::Scope;
+use crate::fold::{LARGEST_CONTEXT, Refused, Usage};
+use crate::job::ProcId;
+use crate::words::{MIB, SECOND};
+
+/// What a context is taken to cost, only to match processes to NVML's by size.
+const USUAL_CONTEXT: u64 = 400 * MIB;
+/// The inode of the host's own PID namespace, in which NVML's pids most often count.
+const HOST_PID_NAMESPACE: u64 = 4_026_531_836;
+
+/// A traced process that was, or may have been, on the GPU.
+pub(super) struct Tenant<'a> {
+    pub id: ProcId,
+    pub ordinal: Ordinal,
+    pub usage: &'a Usage,
+    /// What it held from the driver.
+    pub held: u64,
+    /// Whether it is known to have been alive.
+    pub certain: bool,
+    pub entry: Option<(&'a NvmlProcess, Basis)>,
+}
+
+/// What the refused process held from the driver, resident on the GPU.
+pub(super) fn held(refused: &Refused) -> u64 {
+    let totals = &refused.totals;
+    let pools = refused
+        .record
+        .pool_reserved
+        .unwrap_or(0)
+        .saturating_sub(totals.pool);
+    totals.live.saturating_sub(totals.managed) + pools
+}
+
+pub(super) fn tenants<'a>(scope: Scope<'_, 'a>, moment: &Moment, now: u64) -> Vec<Tenant<'a>> {
+    let users = &scope.gpus[scope[moment.id].gpus[&moment.ordinal]].users;
+    let tenant = |&(id, ordinal): &(ProcId, Ordinal)| {
+        let proc = &scope.job[id];
+        let usage: &Usage = &proc.trace.gpus[&ordinal];
+        let t = now.checked_sub(proc.first())?;
+        let live = usage
+            .timeline
+            .live_at(t)
+            .saturating_sub(usage.totals.managed);
+        let opened = usage
+            .opening
+            .as_ref()
+            .is_some_and(|opening| opening.t <= t + SECOND / 10);
+        let present = live > 0 || opened && usage.closed_at.is_none_or(|closed| closed > t);
+        // The driver takes a moment to give back a dead process's memory.
+        let certain = now <= proc.last_known();
+        let held = moment
+            .refused
+            .filter(|_| id == moment.id)
+            .map_or(live, held);
+        (present && now <= proc.last_possible().saturating_add(2 * SECOND)).then_some(Tenant {
+            id,
+            ordinal,
+            usage,
+            held,
+            certain,
+            entry: None,
+        })
+    };
+    users.iter().filter_map(tenant).collect()
+}
+
+/// Gives each tenant its entry in NVML's list. Returns the entries that are left, and whether
+/// their pids are those of the refused process's namespace.
+pub(super) fn match_entries<'a>(
+    scope: Scope,
+    id: ProcId,
+    tenants: &mut Vec<Tenant<'a>>,
+    list: &'a [NvmlProcess],
+) -> (Vec<&'a NvmlProcess>, bool) {
+    let namespace = |id: ProcId| scope[id].trace.header.pid_ns;
+    let listed = |tenant: &Tenant| list.iter().any(|entry| entry.pid == scope[tenant.id].pid());
+    let sized_by_pid = |usage: &Usage| matches!(usage.context_cost, Some((_, Basis::Estimated)));
+    let neighbours = || {
+        tenants
+            .iter()
+            .filter(|tenant| namespace(tenant.id) == namespace(id))
+    };
+    let own_pids = match neighbours().find(|tenant| tenant.id == id) {
+        Some(own) => listed(own),
+        None if neighbours().any(|tenant| tenant.certain) => neighbours().any(listed),
+        None => {
+            namespace(id) == Some(HOST_PID_NAMESPACE)
+                || scope[id].trace.used().any(|(_, usage)| sized_by_pid(usage))
+        }
+    };
+    let by_pid = |other| {
+        if own_pids {
+            namespace(other) == namespace(id)
+        } else {
+            false
+        }
+    };
+    let mut left: Vec<&NvmlProcess> = list.iter().collect();
+    for tenant in tenants.iter_mut().filter(|tenant| by_pid(tenant.id)) {
+        let place = left
+            .iter()
+            .position(|entry| entry.pid == scope[tenant.id].pid());
+        tenant.entry = place.map(|place| (left.remove(place), Basis::Measured));
+    }
+    // The rest are matched by size, the closest pairs first. Each process that was surely there
+    // takes an entry whatever its size, so that none is called an outsider.
+    let mut pairs = Vec::new();
+    for (place, tenant) in tenants
+        .iter()
+        .enumerate()
+        .filter(|(_, tenant)| !by_pid(tenant.id))
+    {
+        let expected = tenant.held + tenant.usage.context_bytes().unwrap_or(USUAL_CONTEXT);
+        for entry in &left {
+            let bytes = entry.bytes.unwrap_or(expected);
+            let plausible = (tenant.held..=tenant.held + LARGEST_CONTEXT).contains(&bytes);
+            if tenant.certain || plausible {
+                pairs.push((
+                    !entry.compute,
+                    !tenant.certain,
+                    !plausible,
+                    bytes.abs_diff(expected),
+                    place,
+                    entry.pid,
+                ));
+            }
+        }
+    }
+    pairs.sort_unstable();
+    for (.., place, pid) in pairs {
+        if let (None, Some(found)) = (
+            tenants[place].entry,
+            left.iter().position(|entry| entry.pid == pid),
+        ) {
+            tenants[place].entry = Some((left.remove(found), Basis::Inferred));
+        }
+    }
+    tenants.retain(|tenant| {
+        tenant.entry.is_some() || tenant.id == id || tenant.certain && !by_pid(tenant.id)
+    });
+    (left, own_pids)
+}
+
+/// The part of a tenant's memory that the driver's calls do not show.
+pub(super) fn unseen(tenant: &Tenant, exact: bool) -> Option<u64> {
+    let by_nvml = tenant
+        .entry
+        .and_then(|(entry, _)| entry.bytes?.checked_sub(tenant.held));
+    let graphics = tenant.entry.is_some_and(|(entry, _)| entry.graphics);
+    by_nvml
+        .filter(|_| exact || graphics)
+        .or(tenant.usage.context_bytes())
+        .or(by_nvml)
+}
