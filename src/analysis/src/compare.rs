@@ -57,7 +57,8 @@ output! {
     pub struct SiteChange {
         /// The line in this run; null if it held nothing at a peak.
         pub site: Option<Site>,
-        /// The line in the other run, likewise. The match is inferred.
+        /// The line in the other run, likewise. The match is inferred. Both are null for the memory
+        /// that has no line, such as the backward pass's.
         pub before_site: Option<Site>,
         /// Its bytes in the other run.
         pub before_bytes: u64,
@@ -260,6 +261,18 @@ fn held_by_line(report: &Report) -> Groups<(Function, Option<String>), (Site, u6
     groups
 }
 
+fn held_by_no_line(report: &Report) -> u64 {
+    let uses = last_attempt(report).flat_map(|process| &process.gpus);
+    (uses.flat_map(|used| &used.peak_holders))
+        .filter(|holder| {
+            holder
+                .stack
+                .as_ref()
+                .is_none_or(|stack| stack.user_frame().is_none())
+        })
+        .fold(0, |sum, holder| sum.saturating_add(holder.bytes))
+}
+
 fn site_changes(before: &Report, now: &Report) -> Vec<SiteChange> {
     // A line that calls several functions was in several groups.
     let mut lines = BTreeMap::<_, (u64, u64)>::new();
@@ -276,6 +289,10 @@ fn site_changes(before: &Report, now: &Report) -> Vec<SiteChange> {
         sums.0 = sums.0.saturating_add(before_bytes.unwrap_or(0));
         sums.1 = sums.1.saturating_add(after_bytes.unwrap_or(0));
     }
+    lines.insert(
+        (None, None),
+        (held_by_no_line(before), held_by_no_line(now)),
+    );
     let changed = lines
         .into_iter()
         .filter(|(_, (before, after))| before != after);

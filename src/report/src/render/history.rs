@@ -37,21 +37,18 @@ fn gone_at(process: &Process) -> Option<Step> {
 /// What a process held from the driver. A peak between two points is a spike just before the later.
 pub fn allocated(process: &Process, used: &ProcessGpu) -> Vec<Step> {
     let mut steps: Vec<Step> = Vec::with_capacity(used.timeline.len() + 1);
-    let mut push = |at: u64, bytes| {
-        // Two steps at one time would hide the first.
-        let earliest = steps.last().map_or(0, |last| last.0 + 1);
-        steps.push((at.max(earliest), bytes));
-    };
     let mut level = 0;
     for point in &used.timeline {
-        if point.high > level.max(point.live) {
-            push(point.at_us.saturating_sub(1), point.high);
-        }
-        push(point.at_us, point.live);
+        steps.extend((point.high > level.max(point.live)).then_some((point.at_us, point.high)));
+        steps.push((point.at_us, point.live));
         level = point.live;
     }
-    if let Some((at, nothing)) = gone_at(process) {
-        push(at, nothing);
+    steps.extend(gone_at(process));
+    // Of two steps at one time, the later would hide the earlier.
+    let mut latest = u64::MAX;
+    for (at, _) in steps.iter_mut().rev() {
+        *at = latest.min(*at);
+        latest = at.saturating_sub(1);
     }
     steps
 }

@@ -3,11 +3,13 @@
 use gpuwatch_analysis::words::{bytes, count, date, duration, grouped, signal};
 use gpuwatch_analysis::{
     Comparison, End, Finding, FindingId, Mistake, Outcome, Process, Report, Severity, Site,
-    SiteUse, Stack,
+    SiteChange, SiteUse, Stack,
 };
 
 use super::text::page::{Column, Page};
 use crate::terminal::Ink;
+
+const NO_LINE: &str = "(no line)";
 
 pub struct Table {
     pub columns: Vec<Column>,
@@ -152,7 +154,7 @@ pub fn process_state(process: &Process) -> String {
 }
 
 pub fn site_name(site: Option<&Site>) -> String {
-    site.map(Site::to_string).unwrap_or_default()
+    site.map(Site::brief).unwrap_or_default()
 }
 
 /// The name of what allocated. Autograd's threads have no line of the user's.
@@ -164,10 +166,18 @@ pub fn origin(site: Option<&Site>, stack: Option<&Stack>) -> String {
 }
 
 pub fn site_of(used: &SiteUse) -> String {
-    match used.site {
-        Some(_) => origin(used.site.as_ref(), used.stack.as_deref()),
-        None => "(no stack)".to_owned(),
+    let name = origin(used.site.as_ref(), used.stack.as_deref());
+    if name.is_empty() {
+        NO_LINE.to_owned()
+    } else {
+        name
     }
+}
+
+/// The library that asked for the memory, or else its kind.
+pub fn sort_of(used: &SiteUse) -> String {
+    let kind = || format!("{:?}", used.kind).to_lowercase();
+    used.library.clone().unwrap_or_else(kind)
 }
 
 pub fn ledger_title(report: &Report, finding: &Finding) -> String {
@@ -188,10 +198,7 @@ pub fn ledger_title(report: &Report, finding: &Finding) -> String {
 pub fn sites(report: &Report, most: usize) -> Table {
     let rows = report.top_sites.iter().take(most).map(|used| {
         let site = site_of(used);
-        let what = used
-            .library
-            .clone()
-            .unwrap_or_else(|| format!("{:?}", used.kind).to_lowercase());
+        let what = sort_of(used);
         let (allocations, processes) = (grouped(used.allocations), grouped(used.processes as u64));
         vec![
             site,
@@ -243,10 +250,10 @@ pub fn changes(report: &Report, comparison: &Comparison, most: usize) -> Changes
         sites,
     } = comparison;
     let mut remarks = vec![format!(
-        "Compared with run {} of {}: {} new, {} gone, {} unchanged.",
+        "Compared with run {} of {}: {}, {} gone, {} unchanged.",
         run.id,
         date(run.started_unix_us),
-        count(new.len(), "finding"),
+        count(new.len(), "new finding"),
         gone.len(),
         unchanged.len(),
     )];
@@ -319,15 +326,19 @@ pub fn changes(report: &Report, comparison: &Comparison, most: usize) -> Changes
             difference,
         ]
     });
-    let lines = sites.iter().take(most).map(|line| {
+    let moved = |line: &SiteChange| line.before_bytes.abs_diff(line.after_bytes);
+    let least = sites.first().map_or(0, moved) / 100;
+    let notable = sites.iter().filter(|line| moved(line) >= least);
+    let lines = notable.take(most).map(|line| {
         let name = match (&line.site, &line.before_site) {
             (
                 Some(own),
                 Some(Site {
                     line: Some(old), ..
                 }),
-            ) if own.line != Some(*old) => format!("{own} (was line {old})"),
-            (None, Some(old)) => format!("{old} (baseline)"),
+            ) if own.line != Some(*old) => format!("{} (was line {old})", own.brief()),
+            (None, Some(old)) => format!("{} (baseline)", old.brief()),
+            (None, None) => format!("{NO_LINE}, such as the backward pass"),
             (own, _) => site_name(own.as_ref()),
         };
         vec![

@@ -182,7 +182,7 @@ fn row(report: &Report, gpu: &Gpu, (process, used): User) -> (Vec<String>, Ink) 
         process
             .last_site
             .as_ref()
-            .map(|site| site.place())
+            .map(|site| site.brief())
             .unwrap_or_default(),
     ];
     (
@@ -201,6 +201,7 @@ fn sites(report: &Report) -> Table {
     let rows = sites.into_iter().take(MOST_SITES).map(|used| {
         vec![
             sheet::site_of(used),
+            sheet::sort_of(used),
             bytes(used.live_bytes),
             bytes(used.peak_bytes),
             used.processes.to_string(),
@@ -208,6 +209,7 @@ fn sites(report: &Report) -> Table {
     });
     let columns = vec![
         text("Site"),
+        Column::left("Memory", 3),
         figures("Live"),
         Column::right("Peak", 1),
         Column::right("Processes", 2),

@@ -158,7 +158,7 @@ fn hang(report: &Report) -> Vec<&String> {
 
 fn site(site: Option<&Site>) -> Option<Value> {
     site.map(|site| {
-        json!({"name": site.to_string(), "file": site.file, "source": site.source, "changed": site.source_changed})
+        json!({"name": site.brief(), "file": site.file, "source": site.source, "changed": site.source_changed})
     })
 }
 
@@ -175,7 +175,7 @@ fn process(
         holders.extend((!rest.is_empty()).then(|| (None, rest.iter().map(|holder| holder.bytes).sum())));
         json!({
             "gpu": used.gpu, "standing": used.standing, "peak": used.peak_bytes, "context": used.context_bytes,
-            "opened": used.context_site.as_ref().map(Site::place), "holders": holders,
+            "opened": used.context_site.as_ref().map(Site::brief), "holders": holders,
         })
     });
     let waits = process
@@ -183,7 +183,7 @@ fn process(
         .as_ref()
         .filter(|_| process.idle_us.is_some());
     let waits = waits
-        .map(|site| format!(" at {}", site.place()))
+        .map(|site| format!(" at {}", site.brief()))
         .unwrap_or_default();
     json!({
         "label": sheet::process_label(report, process),

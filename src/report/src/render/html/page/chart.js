@@ -15,9 +15,8 @@ const STROKES = ["", "M-1 9L9-1M-1 1L1-1M7 9L9 7", "M-1-1L9 9M7-1L9 1M-1 7L1 9",
 const WHOLE = [0, Math.max(report.seconds, 0.001) * 1.01];
 
 let charts = [];
-let range = report.busy_from > 0.4 * report.seconds
-  ? [report.busy_from - 0.05 * (report.seconds - report.busy_from), report.seconds + 0.02 * (report.seconds - report.busy_from)]
-  : WHOLE;
+// At first the charts leave out the imports and downloads that come before any context.
+let range = [Math.max(0, report.busy_from - 0.03 * (report.seconds - report.busy_from)), WHOLE[1]];
 
 function zoom(from, to) {
   const span = Math.min(WHOLE[1], Math.max(to - from, 1e-5));
@@ -78,10 +77,14 @@ function drawOverlay(plot, gpu) {
     pen.fillText(`capacity ${size(gpu.total)}`, box.left + 4 * scale, y - 3 * scale);
   }
   pen.textAlign = "center";
-  for (const loud of [false, true]) for (const mark of gpu.marks) {
+  // Of like marks that would overlap, the last stands for all.
+  const drawn = {};
+  for (const loud of [false, true]) for (const mark of gpu.marks.toReversed()) {
     const [sign, tone] = MARKS[mark.kind];
     const x = plot.valToPos(mark.at / 1e6, "x", true);
     if (loud === (tone === "--soft") || x < box.left - 1 || x > box.left + box.width + 1) continue;
+    if (drawn[mark.kind] - x < 10 * scale) continue;
+    drawn[mark.kind] = x;
     pen.strokeStyle = pen.fillStyle = token(tone);
     pen.setLineDash(tone === "--error" ? [] : [2 * scale, 3 * scale]);
     if (loud) line(x, box.top, x, box.top + box.height);
@@ -98,7 +101,8 @@ function chart(card, index, height) {
   const tops = [];
   for (const band of values) tops.push(band.map((bytes, at) => bytes + (tops.at(-1)?.[at] ?? 0)));
   const totals = tops.at(-1) ?? times.map(() => 0);
-  const ceiling = 1.1 * totals.reduce((most, bytes) => Math.max(most, bytes), gpu.total ?? 1024);
+  // With room for the capacity's label.
+  const ceiling = (1 + 20 / (height - 66)) * totals.reduce((most, bytes) => Math.max(most, bytes), gpu.total ?? 1024);
   const stepAt = (seconds) => Math.max(0, times.findLastIndex((time) => time <= seconds));
   const stops = [...new Set([...times, ...gpu.marks.map((mark) => mark.at / 1e6)])].sort((a, b) => a - b);
   const tip = el("div.tip", { hidden: "", role: "status" });
@@ -113,6 +117,8 @@ function chart(card, index, height) {
       kinds.map((kind) => el("span.soft", el("span", { style: { color: `var(${MARKS[kind][1]})` } }, MARKS[kind][0]), ` ${kind.replace("-", " ")}`))));
 
   let now = null;
+  // A moment that a link or a key chose stays until the pointer itself moves.
+  let pinned = false;
   function describe(seconds, reach) {
     now = seconds;
     const step = stepAt(seconds);
@@ -131,6 +137,7 @@ function chart(card, index, height) {
 
   /** A pixel can span many steps: the pointer takes the highest, so that it can find a peak. */
   function hover({ cursor }) {
+    if (pinned) return;
     if (!(cursor.left >= 0)) return void (tip.hidden = true);
     const [from, at, to] = [-2, 0, 2].map((shift) => plot.posToVal(cursor.left + shift, "x"));
     let best = stepAt(at);
@@ -140,6 +147,7 @@ function chart(card, index, height) {
 
   function point(seconds) {
     const span = range[1] - range[0];
+    pinned = true;
     if (seconds < range[0] || seconds > range[1]) zoom(seconds - span / 2, seconds + span / 2);
     // A new scale takes effect in a microtask.
     queueMicrotask(() => {
@@ -153,8 +161,17 @@ function chart(card, index, height) {
   // The highest band is drawn first, and each lower one over it.
   const order = gpu.bands.map((_, at) => at).reverse();
   const plot = new uPlot({
-    width: holder.clientWidth, height, padding: [18, 14, 0, 0], legend: { show: false },
-    cursor: { y: false, points: { show: false }, drag: { setScale: false }, bind: { dblclick: () => () => zoom(...WHOLE) } },
+    width: holder.clientWidth, height, padding: [18, 28, 0, 0], legend: { show: false },
+    cursor: {
+      y: false, points: { show: false }, drag: { setScale: false },
+      bind: {
+        dblclick: () => () => zoom(...WHOLE),
+        mousemove: (_, __, follow) => (event) => {
+          pinned &&= !event.movementX && !event.movementY;
+          if (!pinned) follow(event);
+        },
+      },
+    },
     scales: { x: { time: false, min: range[0], max: range[1] }, y: { range: [0, ceiling] } },
     axes: [
       { ...axis, size: 28, space: 90, grid: lines,
@@ -215,9 +232,10 @@ function drawCharts(parent, node) {
   const all = report.nodes[node].gpus.filter((gpu) => report.gpus[gpu].bands.length > 0);
   const lead = all.find((gpu) => gpu === report.findings[0]?.gpu && report.gpus[gpu].tone);
   const gpus = lead == null ? all : [lead, ...all.filter((gpu) => gpu !== lead)];
-  const cards = gpus.map((gpu) => el(`div.card.chart${gpu === lead ? ".wide" : ""}`, { id: `gpu-${gpu}` }));
+  const alone = (gpus.length - (lead != null)) % 2 ? gpus.at(-1) : null;
+  const cards = gpus.map((gpu) => el(`div.card.chart${gpu === lead || gpu === alone ? ".wide" : ""}`, { id: `gpu-${gpu}` }));
   fill(parent, cards.length ? cards : el("div.card.soft", "No process held memory on a GPU of this node."));
-  charts = gpus.map((gpu, at) => chart(cards[at], gpu, gpu === lead ? 290 : 200));
+  charts = gpus.map((gpu, at) => chart(cards[at], gpu, gpu === lead ? 300 : 190));
   zoom(...range);
 }
 

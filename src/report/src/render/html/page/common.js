@@ -48,7 +48,7 @@ function size(bytes) {
 }
 
 /** A time since the run began, precise enough to tell apart moments `step` seconds from each other. */
-function clock(seconds, step = 0.01) {
+function clock(seconds, step = report.seconds < 120 ? 0.01 : 1) {
   const digits = Math.min(6, Math.max(0, Math.ceil(-Math.log10(step) - 1e-9)));
   const rounded = Number(seconds.toFixed(digits));
   if (report.seconds < 120) return `${rounded.toFixed(digits)} s`;

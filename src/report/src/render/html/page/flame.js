@@ -41,7 +41,8 @@ function flameViews(node) {
     title: `${report.gpus[gpu].label}, each process at its own peak`,
     parts: () => report.nodes[node].processes.flatMap((process) => {
       const { label: owner, uses } = report.processes[process];
-      const holders = uses.find((use) => use.gpu === gpu)?.holders ?? [];
+      const use = uses.find((each) => each.gpu === gpu);
+      const holders = use?.holders.length ? use.holders : [[null, use?.peak ?? 0]];
       return holders.map(([stack, bytes]) => ({ process, owner, stack, bytes, what: stack == null && "other sites" }));
     }),
   }));

@@ -4,17 +4,17 @@ const ROWS_AT_FIRST = 32;
 
 function gridCell(use) {
   if (!use) return el("td", { "aria-label": "not used" });
-  const mark = { stray: el("b.toned.warning", "▲ stray"), home: el("span", "home") }[use.standing];
+  const mark = { stray: el("b.toned.warning", "▲ stray"), home: el("span.soft", "home") }[use.standing];
   return el(`td.${use.standing}`, { title: use.opened && `context opened at ${use.opened}` },
     el("div.row", mark ?? el("span", use.standing), el("b.push", size(use.peak))),
-    el("div.soft.small", use.context == null ? "context: size unknown" : `+ about ${size(use.context)} context`));
+    el("div.soft.small", use.context == null ? "context unsized" : `context ~${size(use.context)}`));
 }
 
 function grid(node, all = false) {
   const gpus = report.nodes[node].gpus;
   const processes = report.nodes[node].processes.map((index) => report.processes[index]);
   const shown = all ? processes : processes.slice(0, ROWS_AT_FIRST);
-  const card = el("div.card", el("div.scroll", { tabindex: 0, role: "group", "aria-label": "Ranks by GPUs" }, el("table.matrix",
+  const card = el("div.card", el("div.scroll", { tabindex: 0, role: "group", "aria-label": "Ranks by GPUs" }, el("table.matrix", { style: { "--gpus": gpus.length } },
     el("thead", el("tr", el("th", { scope: "col" }, "Process"), gpus.map((gpu) => el("th", { scope: "col" }, report.gpus[gpu].label)))),
     el("tbody", shown.map((process) => el("tr",
       el("th", { scope: "row" }, process.label, el("div.soft.small", process.state)),
