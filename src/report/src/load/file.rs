@@ -180,11 +180,21 @@ impl Contents {
             let packing = Packing::of(&magic[..length]);
             let mut start = Vec::new();
             // Whatever stops this stops the real reading too, and is reported then.
-            let _ = packing
+            let sniffed = packing
                 .unpack(&file)
                 .take(SNIFF_BYTES)
                 .read_to_end(&mut start);
-            let expected = found.named || named_as_trace(&found.path);
+            let utf_16 = memchr::memmem::find(&start, b"\"\0e\0v\0\"\0").is_some();
+            // A packed file that yields nothing may have been a trace, whatever it is called.
+            let unreadable = sniffed.is_err() && start.is_empty();
+            let expected = found.named
+                || named_as_trace(&found.path)
+                || (utf_16 || unreadable) && found.name.contains(".jsonl");
+            if expected && utf_16 {
+                self.is_trace = true;
+                self.loose_end = Some("is in UTF-16, and traces are in UTF-8: convert it".into());
+                return Ok(());
+            }
             let plausible = looks_like_trace(&found.path, &start);
             self.is_trace = expected || plausible && found.name.contains(".jsonl");
             let damaged =
