@@ -19,6 +19,13 @@ sim_core::fixed_status! { NOT_SUPPORTED =>
     cuMulticastCreate cuMulticastAddDevice cuMulticastBindMem cuMulticastUnbind
     cuDeviceGetDevResource cuDevSmResourceSplitByCount cuDevResourceGenerateDesc
     cuLogsRegisterCallback cuLogsUnregisterCallback cuModuleLoadData cuModuleGetFunction
+    cuCtxGetStreamPriorityRange cuGraphNodeSetParams cuIpcOpenEventHandle
+    cuMemPoolImportFromShareableHandle cuMemPoolImportPointer cuLibraryLoadFromFile
+    cuLibraryLoadData cuLibraryUnload cuLibraryGetKernel cuGraphInstantiateWithParams
+    cuGraphExecUpdate cuUserObjectCreate cuUserObjectRelease cuGraphRetainUserObject
+    cuGraphReleaseUserObject cuGraphNodeFindInClone cuGraphChildGraphNodeGetGraph cuLinkDestroy
+    cuGraphicsUnmapResources cuGraphicsUnregisterResource cuMipmappedArrayGetLevel cuTexObjectCreate
+    cuTexObjectDestroy cuSurfObjectCreate cuSurfObjectDestroy cuLaunchHostFunc
 }
 
 /// Each line is a name, then its forms, oldest first: the first version that gets the form, its
@@ -180,6 +187,32 @@ table! {
     cuLogsUnregisterCallback: 12090;
     cuModuleLoadData: 2000;
     cuModuleGetFunction: 2000;
+    cuCtxGetStreamPriorityRange: 5050;
+    cuGraphNodeSetParams: 12020;
+    cuIpcOpenEventHandle: 4010;
+    cuMemPoolImportFromShareableHandle: 11020;
+    cuMemPoolImportPointer: 11020;
+    cuLibraryLoadFromFile: 12000;
+    cuLibraryLoadData: 12000;
+    cuLibraryUnload: 12000;
+    cuLibraryGetKernel: 12000;
+    cuGraphInstantiateWithParams: 12000;
+    cuGraphExecUpdate: 12000;
+    cuUserObjectCreate: 11030;
+    cuUserObjectRelease: 11030;
+    cuGraphRetainUserObject: 11030;
+    cuGraphReleaseUserObject: 11030;
+    cuGraphNodeFindInClone: 10000;
+    cuGraphChildGraphNodeGetGraph: 10000;
+    cuLinkDestroy: 5050;
+    cuGraphicsUnmapResources: 3000;
+    cuGraphicsUnregisterResource: 3000;
+    cuMipmappedArrayGetLevel: 5000;
+    cuTexObjectCreate: 5000;
+    cuTexObjectDestroy: 5000;
+    cuSurfObjectCreate: 5000;
+    cuSurfObjectDestroy: 5000;
+    cuLaunchHostFunc: 10000;
 }
 
 /// Stores the function or null, and returns how the search went. It needs no `cuInit`.
