@@ -102,6 +102,8 @@ pub(crate) struct Row {
     pub emptied_at: Option<u64>,
     /// The same, once it has filled again: tear-down empties a leak too.
     pub drained_at: Option<u64>,
+    /// Its live bytes when a sample last had it.
+    pub sampled: u64,
     pub backward_frees: u64,
     /// The process's allocations when the row was last seen to allocate.
     pub last_active: u64,

@@ -139,13 +139,15 @@ impl Trace {
         for totals in sample.sites {
             let rows = &mut self.usage(totals.gpu).rows;
             let row = rows.entry((totals.kind, totals.site));
-            row.update(
-                when,
-                totals.live,
-                totals.low,
-                totals.peak,
-                totals.allocations,
-            );
+            // A sample's `low` reaches back past the lines since the last one. If it is only the
+            // level of that time, the row has not fallen from what those lines showed.
+            let stale = totals.kind != Kind::Tensor && totals.low >= row.sampled;
+            let low = match stale {
+                true => totals.low.max(row.live.min(totals.live)),
+                false => totals.low,
+            };
+            row.update(when, totals.live, low, totals.peak, totals.allocations);
+            row.sampled = totals.live;
             row.most_blocks = row.most_blocks.max(totals.blocks);
             row.blocks = totals.blocks;
             row.backward_frees = totals.backward_frees;

@@ -42,7 +42,7 @@ fn claimed_seats(procs: &[Proc], members: &[ProcId]) -> BTreeMap<ProcId, Seat> {
             .is_some_and(|claim| matches!(claim.source, Source::Rank | Source::LocalRank));
         proc.trace.spawn_index.filter(|_| shared || !own)
     };
-    let local = |proc: &Proc| by_spawn(proc).or(proc.claim?.local);
+    let local = |proc: &Proc| by_spawn(proc).or_else(|| proc.claim?.local);
     let per_node = leaders()
         .filter_map(local)
         .max()
