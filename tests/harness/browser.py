@@ -23,12 +23,18 @@ def visit(browser: Any, file: Path, **options: Any) -> Iterator[Any]:
     """Opens the page. It fails the test by any error, dialog or request for something else."""
     settings = {"viewport": {"width": 1280, "height": 900}, "offline": True, **options}
     context = browser.new_context(**settings)
-    context.set_default_timeout(120_000)
-    page, trouble, address = context.new_page(), [], file.as_uri()
+    context.set_default_timeout(60_000)
+    page, address = context.new_page(), file.as_uri()
+    trouble: list[Any] = []
+
+    def refuse(dialog: Any) -> None:
+        trouble.append(dialog)
+        dialog.dismiss()
+
     page.on("pageerror", lambda error: trouble.append(error))
-    page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
-    page.on("console", lambda message: message.type == "error" and trouble.append(message))
-    page.on("request", lambda request: request.url != address and trouble.append(request))
+    page.on("dialog", refuse)
+    page.on("console", lambda said: trouble.append(said) if said.type == "error" else None)
+    page.on("request", lambda asked: trouble.append(asked) if asked.url != address else None)
     try:
         page.goto(address)
         assert not trouble

@@ -1,0 +1,97 @@
+"""`gpuwatch top`, in a real pseudo-terminal."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import GPUWATCH, line_of, wait_until
+from harness.jobs import STRAY, small_gpus
+from harness.terminal import Terminal
+
+STEPWISE = """
+    import os, minicuda as cuda
+    cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    cuda.alloc(100 * cuda.MiB)  # weights
+    cuda.launch(1000)
+    input()
+    cuda.alloc(200 * cuda.MiB)  # more
+    input()
+    with cuda.device(0): cuda.alloc(70 * cuda.MiB)  # stray
+    input()
+"""
+
+
+def test_it_follows_a_job_from_before_its_start_to_after_its_end(node):
+    script = small_gpus(node).write("train.py", STEPWISE)
+    with Terminal(node, GPUWATCH, "top") as top:
+        top.wait_for("Waiting for a trace")
+        ranks = node.start_ranks(script, nproc=2)
+        screen = top.wait_for("rank 0", "rank 1", f"train.py:{line_of(script, 'weights')}")
+        assert "stray" not in screen
+        ranks[1].send()
+        top.wait_for("300 MiB", f"train.py:{line_of(script, 'more')}")
+        wait_until(lambda: re.search(r"rank 1 .*\+[23]00 MiB", top.text()), "the growth")
+        ranks[1].send()
+        top.wait_for("warning[stray-context]", f"train.py:{line_of(script, 'stray')}")
+        wait_until(lambda: re.search(r"rank 1 +stray +70 MiB", top.text()), "the stray's row")
+        ranks[0].kill()
+        top.wait_for("killed")
+        top.type("q")
+        assert top.wait() == 0
+
+
+@pytest.mark.parametrize("way", ["q", "\x03", signal.SIGTERM])
+def test_the_terminal_is_left_as_it_was(node, way):
+    with Terminal(node, GPUWATCH, "top", node.trace_dir) as top:
+        top.wait_for("Waiting")
+        assert top.modes() != top.modes_at_start
+        top.type(way) if isinstance(way, str) else top.popen.send_signal(way)
+        top.wait()
+        assert top.modes() == top.modes_at_start
+        assert b"\x1b[?1049l" in top.output
+        assert not top.screen.cursor.hidden
+
+
+def test_a_small_window_scrolls_and_no_color_is_kept(node):
+    small_gpus(node).ranks(STRAY, nproc=3)
+    with Terminal(node, GPUWATCH, "top", env={"NO_COLOR": "1"}) as top:
+        top.wait_for("stray-context", "GPU 2", "Site")
+        top.resize(40, 8)
+        wait_until(lambda: " of " in top.text().splitlines()[-1], "the position")
+        assert top.text().startswith("gpuwatch top")
+        assert "Site" not in top.text()
+        top.type("\x1b[F")
+        top.wait_for("Site")
+        assert not re.search(rb"\x1b\[[0-9;]*[1-9][0-9;]*m", top.output)
+    with Terminal(node, GPUWATCH, "top") as top:
+        top.wait_for("stray-context")
+        assert top.screen.buffer[3][0].fg != "default"
+
+
+def test_only_what_was_appended_is_read_again(node):
+    job = node.start_python("import minicuda as c; c.alloc(c.MiB); print('on'); input()")
+    job.wait_for("on").kill(signal.SIGTERM)
+    [trace] = node.trace_files()
+    with trace.open("a") as file:
+        file.write('{"ev":"heartbeat","t":5000000}\n' * 300_000)
+    with Terminal(node, GPUWATCH, "top", "--interval", "0.1") as top:
+        top.wait_for("after 5.0 s")
+        for seconds in range(6, 10):
+            line = f'{{"ev":"heartbeat","t":{seconds}000000}}\n'
+            with trace.open("a", buffering=1) as file:
+                file.write(line)
+            top.wait_for(f"after {seconds}.0 s")
+        read = int(Path(f"/proc/{top.popen.pid}/io").read_text().split()[1])
+        assert trace.stat().st_size < read < 1.5 * trace.stat().st_size
+
+
+def test_without_a_terminal_it_prints_one_snapshot(node):
+    assert "LD_PRELOAD" in node.run(GPUWATCH, "top", record=False, status=2).stderr
+    for rank in small_gpus(node).start_ranks(STRAY, nproc=3):
+        rank.wait_for("trained")
+    snapshot = node.run(GPUWATCH, "top", record=False).stdout
+    assert "running" in snapshot
+    assert "\x1b" not in snapshot
+    assert len(re.findall(r"rank [12] +stray +128 MiB", snapshot)) == 2
