@@ -147,7 +147,8 @@ pub(super) fn add(scope: Scope, found: &mut Vec<Mistake>) {
     let followed = |death: &Death| {
         let proc = &scope[death.id];
         let exit = first_exit.get(&proc.machine);
-        let could_follow = exit.is_none_or(|&exit| proc.last_possible() + SECOND >= exit);
+        let could_follow =
+            exit.is_none_or(|&exit| proc.last_possible().saturating_add(SECOND) >= exit);
         let after_exit = exit.is_some_and(|&exit| proc.last() > exit)
             || !failed.is_empty()
                 && could_follow
