@@ -303,7 +303,12 @@ impl Stack {
 
     /// Fills in `reading`.
     pub(crate) fn read(&mut self) {
-        let python = |test: &dyn Fn(&Frame) -> bool| self.python.iter().any(|frame| test(frame));
+        // A forked worker still has its parent's frames, which say nothing of what it is doing.
+        let starts_worker = |frame: &Frame| {
+            frame.name() == "_bootstrap" && frame.path().ends_with("multiprocessing/process.py")
+        };
+        let own = || self.python.iter().take_while(|frame| !starts_worker(frame));
+        let python = |test: &dyn Fn(&Frame) -> bool| own().any(|frame| test(frame));
         let symbol = |parts: &[&str]| {
             let mut names = self
                 .native
@@ -315,7 +320,7 @@ impl Stack {
         let thread = self.thread.as_deref().unwrap_or("");
         let in_module = |frame: &Frame| frame.path().ends_with("nn/modules/module.py");
         // A frame of `spawn_main` is not the user's `-c`.
-        let spawned = python(&|frame| frame.name() == "spawn_main");
+        let spawned = self.python.iter().any(|frame| frame.name() == "spawn_main");
         let rank = |frame: &Frame| match frame.owner() {
             Owner::Inline if spawned || frame.name().starts_with("__") => Owner::Interpreter,
             owner => owner,
