@@ -183,10 +183,13 @@ impl Placement {
     /// `None` for memory on the host.
     pub fn gpu(self) -> Option<Ordinal> {
         const DEVICE: i32 = 1;
-        (self.location_type == DEVICE)
-            .then_some(self.location_id)?
-            .try_into()
-            .ok()
+        // A part of a device. The id's first byte is the device, and its second the part.
+        const DEVICE_LOCALITY_DOMAIN: i32 = 6;
+        match self.location_type {
+            DEVICE => self.location_id.try_into().ok(),
+            DEVICE_LOCALITY_DOMAIN => Some(self.location_id.to_ne_bytes()[0].into()),
+            _ => None,
+        }
     }
 }
 
@@ -196,4 +199,25 @@ pub fn placement_of(allocation: u64) -> Option<Placement> {
         || get!(c"cuMemGetAllocationPropertiesFromHandle" -> [Placement; 8], allocation => u64),
     );
     Some(properties?[0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_of_a_device_is_on_that_device_and_a_numa_node_is_not() {
+        let gpu = |location_type, location_id| {
+            Placement {
+                location_type,
+                location_id,
+                ..Placement::default()
+            }
+            .gpu()
+        };
+        assert_eq!(
+            [gpu(1, 3), gpu(6, 0x0103), gpu(3, 1)],
+            [Some(3), Some(3), None]
+        );
+    }
 }

@@ -49,6 +49,8 @@ pub struct Upkeep {
     /// The site in this idle spell's latest line.
     idle_line: Option<Option<SiteId>>,
     exec_at: Option<Micros>,
+    /// The latest `exit` line has been taken back already.
+    resumed: bool,
     ticks: Every,
     samples: Every,
     complete_samples: Every,
@@ -70,6 +72,7 @@ impl Upkeep {
             beaten_at: 0,
             idle_line: None,
             exec_at: None,
+            resumed: false,
             ticks: Every::default(),
             samples: Every::default(),
             complete_samples: Every::default(),
@@ -118,10 +121,11 @@ impl Upkeep {
         }
         if let Some((way, status)) = ending {
             self.write_end(way, status);
-        } else if self.exec_at.take_if(|at| now > *at + SECOND).is_some() {
+            self.resumed = false;
+        } else if self.exec_at.take_if(|at| now > *at + SECOND).is_some() && !self.resumed {
             self.push(Tier::Vital, Record::Resume(Moment { t: now }));
         } else if self.exec_at.is_some() && recorder.life.exec_failed.swap(false, Relaxed) {
-            self.push(Tier::Event, Record::Resume(Moment { t: now }));
+            self.resumed = self.push(Tier::Event, Record::Resume(Moment { t: now }));
         }
         ending.is_some()
     }
