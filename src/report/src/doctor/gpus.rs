@@ -85,7 +85,7 @@ pub fn check(sheet: &mut Sheet, children: &Children) -> Option<Driver> {
     let machine = match children.ask::<Result<Machine, String>>(&Probe::Driver) {
         Ok(Ok(machine)) => machine,
         Ok(Err(reason)) => {
-            let text = format_args!("no GPU: the NVIDIA driver does not load ({reason})");
+            let text = format!("no GPU: the NVIDIA driver does not load ({reason})");
             sheet.warn("driver", text, ASK_FOR_GPUS);
             return None;
         }
@@ -141,7 +141,7 @@ pub fn check(sheet: &mut Sheet, children: &Children) -> Option<Driver> {
         }
         Ok(Err(failed)) => {
             let (text, remedy) = explain(&failed);
-            let text = format_args!("on GPU {gpu}, without gpuwatch, {text}");
+            let text = format!("on GPU {gpu}, without gpuwatch, {text}");
             sheet.fail("context", text, remedy);
         }
         Err(trouble) => fail_with(sheet, "context", &trouble),

@@ -56,7 +56,7 @@ impl<'a> Trial<'a> {
         let scratch = Scratch::within(&temporary)
             .or_else(|error| Scratch::within(&trace_directory.ok_or(error)?))
             .inspect_err(|error| {
-                let text = format_args!("{} cannot be written: {error}", temporary.display());
+                let text = format!("{} cannot be written: {error}", temporary.display());
                 sheet.fail("trial traces", text, "set TMPDIR to a writable directory");
             });
         Some(Self {
@@ -220,7 +220,7 @@ pub fn python(
                 continue;
             }
             Err(trouble) => {
-                let text = format_args!("{name} {trouble}");
+                let text = format!("{name} {trouble}");
                 let remedy = "name the job's interpreter with --python";
                 return match given {
                     Some(_) => sheet.fail(TOPIC, text, remedy),
@@ -240,7 +240,7 @@ pub fn python(
             Some(Some(problem)) => sheet.warn(TOPIC, format_args!("{subject}; {problem}"), REMEDY),
             None if known => sheet.ok(TOPIC, format_args!("{subject}, which is supported")),
             None => {
-                let text = format_args!("{subject}, so reports will name no Python lines");
+                let text = format!("{subject}, so reports will name no Python lines");
                 sheet.warn(TOPIC, text, REMEDY);
             }
         };

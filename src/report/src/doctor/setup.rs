@@ -97,7 +97,7 @@ fn preload(sheet: &mut Sheet, entry: &Path, reason: Option<String>, library: Opt
 pub fn switch(sheet: &mut Sheet) {
     let value = env::var("GPUWATCH").unwrap_or_default();
     if ["off", "0", "false", "no"].contains(&value.trim().to_lowercase().as_str()) {
-        let text = format_args!("GPUWATCH={value} turns recording off");
+        let text = format!("GPUWATCH={value} turns recording off");
         sheet.fail("settings", text, "unset GPUWATCH");
     }
 }
