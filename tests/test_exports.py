@@ -90,3 +90,22 @@ def test_perfetto_follows_the_trace_event_format_and_has_the_peaks(node):
     assert f"{script}:{line_of(script, 'batch')}" in refusal["args"]["stack"]
     held = [size for at, size in counters["GPU 0", "allocated"] if at <= refusal["ts"]]
     assert held[-1] == (2 * 128 + 64) * MiB
+
+
+def test_lines_out_of_order_move_no_event(node):
+    """Stacks and other threads' lines can be written ahead of lines that are older."""
+    program = "import minicuda as cuda; cuda.alloc(cuda.MiB); cuda.alloc(99 << 30)"
+    node.python(program, status=1)
+    lines = node.trace()
+    at = {line["ev"]: line["t"] for line in lines if line["ev"] in ("alloc", "refusal")}
+    edited = []
+    for line in lines:
+        if line["ev"] == "refusal":
+            edited.append({"ev": "heartbeat", "t": line["t"] + 500})
+        edited.append({**line, "t": at["refusal"]} if line["ev"] in ("frame", "site") else line)
+    node.trace_files()[0].write_text("".join(json.dumps(line) + "\n" for line in edited))
+    events = json.loads(node.report_text("--format", "perfetto"))["traceEvents"]
+    first = {event["name"]: event.get("ts") for event in reversed(events)}
+    assert first["refusal"] == first["error[out-of-memory]"] == at["refusal"]
+    held = [e["ts"] for e in events if e["name"] == "allocated" and e["args"]["bytes"] == MiB]
+    assert held[0] < at["refusal"]

@@ -179,6 +179,7 @@ impl Trace {
         );
         self.nvml_answered |= record.nvml.is_some();
         self.event(
+            record.t,
             MarkKind::Refusal,
             record.gpu,
             Some(record.bytes),

@@ -184,7 +184,7 @@ impl Trace {
             Record::Host(host) => self.host.read(host),
             Record::Fork(fork) => {
                 if fork.child.is_none() {
-                    self.event(MarkKind::ForkFailed, None, None, fork.site);
+                    self.event(fork.t, MarkKind::ForkFailed, None, None, fork.site);
                 }
                 self.host.fork(fork);
             }
@@ -230,8 +230,10 @@ impl Trace {
         }
     }
 
+    /// `t` is the record's own, as in a finding: another thread's later line may have come first.
     fn event(
         &mut self,
+        t: u64,
         kind: MarkKind,
         gpu: Option<Ordinal>,
         bytes: Option<u64>,
@@ -241,7 +243,7 @@ impl Trace {
             self.events.remove(MOST_EVENTS / 2);
         }
         self.events.push(Event {
-            t: self.progress.t,
+            t: t.min(self.progress.t),
             kind,
             gpu,
             bytes,
@@ -286,7 +288,8 @@ impl Trace {
             };
             self.devices.entry(gpu).or_insert_with(device);
         }
-        context.t = context.t.min(when.t);
+        let t = context.t.min(when.t);
+        context.t = t;
         let usage = self.usage(Some(gpu));
         let kind = match context.action {
             ContextAction::Open => {
@@ -311,6 +314,6 @@ impl Trace {
                 MarkKind::ContextFailed
             }
         };
-        self.event(kind, Some(gpu), None, site);
+        self.event(t, kind, Some(gpu), None, site);
     }
 }
