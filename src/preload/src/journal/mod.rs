@@ -29,9 +29,9 @@ pub enum Tier {
     History,
     /// Contexts, forks and other rare events.
     Event,
-    /// Refusals, and the first context on each GPU.
+    /// Refusals and failed forks.
     Vital,
-    /// The end, and notes on the recorder itself.
+    /// What cannot come again and again: the first context on a GPU, notes, and the end.
     Last,
 }
 

@@ -221,7 +221,7 @@ impl Call {
         lock(&recorder.books).ledger.totals(gpu);
         recorder.notice_environment(None);
         recorder.write_now(
-            if first { Tier::Vital } else { Tier::Event },
+            if first { Tier::Last } else { Tier::Event },
             &Record::Context(line.clone()),
         );
         recorder.survey_soon(gpu);
