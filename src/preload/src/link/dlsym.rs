@@ -18,12 +18,30 @@ pub static NEXT: Symbol = Symbol::new(c"dlsym", Scope::Next);
 trampoline!(dlsym => route, pass_caller: true);
 
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> usize {
-    // An interposer that asks for the next definition is below a hook already, or gets an export.
     // SAFETY: the program passes a C string.
-    let ours = handle != libc::RTLD_NEXT
-        && !name.is_null()
-        && hooks::named(unsafe { CStr::from_ptr(name) }).is_some();
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    if handle == libc::RTLD_DEFAULT && name == Some(FIND_OBJECT) {
+        return look_up_for_unwinder as *const () as usize;
+    }
+    // An interposer that asks for the next definition is below a hook already, or gets an export.
+    let ours = handle != libc::RTLD_NEXT && name.and_then(hooks::named).is_some();
     (NEXT.address().filter(|_| !ours)).unwrap_or(look_up as *const () as usize)
+}
+
+/// LLVM's unwinder, which the portable packages hold, looks this up at its first use.
+const FIND_OBJECT: &CStr = c"_dl_find_object";
+
+/// That first use is inside a hook, where a real lookup would change the program's `dlerror`.
+unsafe extern "C" fn look_up_for_unwinder(
+    handle: *mut c_void,
+    name: *const c_char,
+    caller: usize,
+) -> usize {
+    if objects::our_range().contains(&caller) {
+        return objects::find(|object| object.export(FIND_OBJECT)).unwrap_or(0);
+    }
+    // SAFETY: that is `dlsym`'s type, and these are the program's own arguments.
+    unsafe { (NEXT.function::<Dlsym>()).map_or(0, |real| real(handle, name).addr()) }
 }
 
 unsafe extern "C" fn look_up(
