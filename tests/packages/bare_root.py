@@ -19,6 +19,8 @@ def bootstrap(folder: Path) -> Path:
     def install():
         shutil.rmtree(folder, ignore_errors=True)
         devenv.run("debootstrap", "--variant=minbase", "bookworm", folder)
+        # As in Debian's own images: syncing each unpacked file takes minutes.
+        (folder / "etc/dpkg/dpkg.cfg.d/unsafe-io").write_text("force-unsafe-io\n")
 
     return devenv.install_once(folder, "bookworm minbase", install)
 

@@ -30,14 +30,20 @@ RECORDER_TESTS = [
     "tests/test_native_stacks.py", "tests/test_python_stacks.py", "tests/test_random_calls.py",
 ]  # fmt: skip
 
-# Lookups, forks and stacks. What is left out needs a library or a program of the host's.
+# Lookups, forks and stacks.
 GUEST_TESTS = [
     "tests/test_clients.py", "tests/test_python_stacks.py", "tests/test_native_stacks.py",
     "tests/hazards/test_linking.py", "tests/hazards/test_processes.py",
     "tests/hazards/test_threads.py",
 ]  # fmt: skip
 NOT_FOR_GUESTS = [
+    # These need a library or a program of the host's.
     "jemalloc", "tcmalloc", "cudarc", "bindings", "without_cuda", "each_version", "daemon_threads",
+    "exec_of_another", "constructor_that", "(vfork_and_posix and (exec or spawn]))",
+    # qemu has a thread of its own, has no seccomp, and is too slow for a handler's bounded wait.
+    "takes_no_signal", "pthread_exit", "no_thread_can", "exit_and_wait",
+    # qemu itself aborts when the child of a process with threads starts a thread.
+    "thousands_of_forks",
 ]  # fmt: skip
 
 
@@ -127,7 +133,8 @@ def test_the_packaged_files_pass_the_recorders_tests(tmp_path):
         if path.is_file():
             shutil.copy(path, release)
 
-    run_scenarios(tmp_path, *RECORDER_TESTS)
+    # The test of panics finds its places by symbols, which are stripped.
+    run_scenarios(tmp_path, "-k", "not a_panic_inside", *RECORDER_TESTS)
 
 
 @pytest.mark.parametrize("guest", project.ARCHITECTURES)
@@ -144,7 +151,6 @@ def test_lookups_forks_and_stacks_on_the_oldest_glibc(tmp_path, guest, monkeypat
     env = {"GUEST": guest, "GUEST_PREFIX": str(system), "GUEST_CC": compiler}
     loader = [sysroot / f"lib64/ld-{glibc}.so", "--library-path", sysroot / "lib64"]
     if guest != MACHINE:
-        # Debian 12's qemu-user is too old: it aborts when a forked child starts a thread.
         name, path = f"qemu-{guest}", f"bin/qemu-execve-{guest}"
         qemu = extras.Extra(name, "emulation", conda=[f"qemu-execve-{guest}=10"], path=path)
         env["GUEST_QEMU"] = str(qemu.install())
