@@ -199,7 +199,7 @@ impl<T: Copy> Pointer<T> {
 /// Makes each line's export, its wrappers for lookups and its entry in `HOOKS`.
 macro_rules! hooks {
     ($($name:ident($($argument:ident: $type:ty),*) => $handler:expr;)*) => {
-        pub static HOOKS: &[Hook] = &[$($name::HOOK),*];
+        pub static HOOKS: &[Hook] = &[$($name::hook()),*];
 
         $(
             #[allow(non_snake_case, clippy::too_many_arguments)]
@@ -211,11 +211,14 @@ macro_rules! hooks {
                     Err(_) => unreachable!(),
                 };
 
-                pub const HOOK: Hook = Hook {
-                    name: stringify!($name),
-                    wrappers: || [wrapper::<0> as *mut c_void, wrapper::<1> as *mut c_void],
-                    state: &STATE,
-                };
+                // Before Rust 1.89 a constant cannot point to a static that changes.
+                pub const fn hook() -> Hook {
+                    Hook {
+                        name: stringify!($name),
+                        wrappers: || [wrapper::<0> as *mut c_void, wrapper::<1> as *mut c_void],
+                        state: &STATE,
+                    }
+                }
 
                 static STATE: State = State {
                     next: Symbol::new(NAME, Scope::Next),
