@@ -201,7 +201,11 @@ def test_a_packed_file_that_is_damaged(node, clean, packing, damage):
     (a, b), expected = clean
     packed = gzip.compress(b) if packing == "gz" else zstd(b)
     half = len(packed) // 2
-    rest = b"" if damage == "cut" else bytes([packed[half] ^ 1]) + packed[half + 1 :]
+    rest = (
+        b""
+        if damage == "cut"
+        else bytes(byte ^ 0xFF for byte in packed[half : half + 4]) + packed[half + 4 :]
+    )
 
     report = report_on(node, {"a.jsonl": a, f"b.jsonl.{packing}": packed[:half] + rest})
 

@@ -149,14 +149,15 @@ def test_a_context_that_does_not_fit_names_its_line_and_who_filled_the_gpu(node)
 def test_a_worker_is_an_orphan_only_once_its_parent_has_gone(node):
     worker = node.script("""
         import os, time, minicuda as cuda
-        cuda.alloc(3 * cuda.GiB)
         cuda.launch(10)
+        cuda.alloc(3 * cuda.GiB)
         print("worker", os.getpid())
         time.sleep(600)
     """)
     parent = node.start_python(f"""
         import subprocess, sys, minicuda as cuda
         cuda.launch(10)
+        cuda.alloc(cuda.GiB)  # So large that the launches are in the trace before it returns.
         subprocess.Popen([sys.executable, "{worker}"])
         sys.stdin.read()
     """).wait_for("\n")
@@ -166,3 +167,23 @@ def test_a_worker_is_an_orphan_only_once_its_parent_has_gone(node):
     pid = int(parent.stdout.split()[1])
     assert orphan["pids"] == [pid]
     assert 3 * GiB <= orphan["bytes"] <= node.books().account(pid, 0).held_bytes
+
+
+def test_a_rank_that_is_slower_to_exit_than_the_rank_that_started_it_is_no_orphan(node):
+    script = node.script("""
+        import os, subprocess, sys, time, minicuda as cuda
+        cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        cuda.launch(100)
+        cuda.alloc(cuda.GiB)
+        if os.environ["LOCAL_RANK"] == "0":
+            env = {**os.environ, "LOCAL_RANK": "1"}
+            second = subprocess.Popen([sys.executable, __file__], env=env, stdout=subprocess.PIPE)
+            second.stdout.readline()
+        else:
+            print("trained", flush=True)
+            time.sleep(600)
+    """)
+    node.python(script, env={"LOCAL_RANK": 0, "NODE_RANK": 0, "WORLD_SIZE": 2})
+    report = node.report()
+    assert [process["end"] for process in report["processes"]] == ["exited", "running"]
+    assert report.problems == []

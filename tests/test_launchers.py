@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from harness import LIBRARY, free_port, line_of, need
+from harness import LIBRARY, free_port, line_of, need, wait_until
 from harness.sandbox import own_boot, sandbox
 
 # Ranks that are not the first of their node open a context on its GPU 0.
@@ -180,6 +180,8 @@ def test_lightning_whose_first_rank_starts_the_others(node):
         ).fit(Model(), torch.utils.data.DataLoader(torch.ones(160, 64), 8))
     """)
     job = node.configure(gpus=2).python(script, env=with_frameworks(node))
+    # The first rank does not wait for the second.
+    wait_until(lambda: all(p["end"] != "running" for p in node.report()["processes"]))
     report = node.report()
     first, second = assert_ranks(report, node)
     assert first["pid"] == second["parent_pid"] == job.pid

@@ -101,7 +101,9 @@ class Node:
         """A path is returned as it is; source text is written to a new file."""
         if isinstance(source, Path):
             return source
-        return self.write(f"program{next(self._numbers)}{suffix}", source)
+        # Commands that differ only in their numbers, started together, count as one job's ranks.
+        letters = "".join(chr(ord("a") + int(digit)) for digit in str(next(self._numbers)))
+        return self.write(f"program_{letters}{suffix}", source)
 
     def compile(self, source: str | Path, *flags: Word, cuda: bool = True) -> Path:
         """Builds C, linked to the driver if `cuda`. The flag `-shared` makes a library."""

@@ -269,6 +269,9 @@ def test_a_program_that_takes_our_descriptor(node, action, kernel):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2048), most))
         data = os.open("data", os.O_WRONLY)
         cuda.alloc(cuda.MiB)
+        # The race that the manual states is left out: NVML has been looked for by the time that
+        # a refusal returns, and the writer has just finished a pass.
+        cuda.status("cuMemAlloc_v2", bytes(8), 1 << 41)
         {TAKEOVERS[action]}
         for _ in range(5):
             cuda.alloc(100 * cuda.MiB)

@@ -182,6 +182,33 @@ def test_exit_and_wait_in_a_signal_handler_that_interrupts_a_hook(node):
     assert [ending(trace) for trace in node.traces()] == [("immediate", 7)] * 12
 
 
+def test_exit_in_a_signal_handler_while_the_recorder_is_inside_malloc(node):
+    """The recorder allocates under its locks, which the writer thread then never gets."""
+    source = f"""{PRELUDE}
+    void *__libc_malloc(size_t);
+    static __thread int countdown;
+    void *malloc(size_t bytes) {{
+        if (countdown && !--countdown) raise(SIGUSR1);
+        return __libc_malloc(bytes);
+    }}
+    static void leave(int signal) {{ _exit(7); }}
+    int main(void) {{
+        for (int run = 1; run <= 80; run++) {{
+            if (fork() != 0) continue;
+            use_device(0);
+            signal(SIGUSR1, leave);
+            countdown = run;
+            for (;;) CHECK(cuMemFree_v2(allocate(100 * MiB)));
+        }}
+        for (int status; wait(&status) > 0;) CHECK(status ^ 7 << 8);
+    }}
+    """
+
+    node.run(node.compile(source, "-rdynamic"), env=tiny_driver(node))
+
+    assert [ending(trace) for trace in node.traces()] == [("immediate", 7)] * 80
+
+
 def test_children_collected_in_a_signal_handler_that_interrupts_a_hook(node):
     source = f"""{PRELUDE}
     static atomic_int collected;

@@ -1,12 +1,19 @@
 //! Turns records into lines.
 
+use std::io::{self, Write};
+
 use crate::{Process, Record};
 
 /// Appends `record` to `buffer` as one whole line.
 pub fn encode(record: &Record, buffer: &mut Vec<u8>) {
     // Records hold only strings, integers and maps with string keys, and a vector takes any write.
-    serde_json::to_writer(&mut *buffer, record).expect("records always serialise");
-    buffer.push(b'\n');
+    write_line(record, buffer).expect("records always serialise");
+}
+
+/// The same for any writer. It allocates nothing of its own.
+pub fn write_line(record: &Record, mut out: impl Write) -> io::Result<()> {
+    serde_json::to_writer(&mut out, record)?;
+    out.write_all(b"\n")
 }
 
 /// The name of a process's trace file. It is for people: the reader never relies on it.

@@ -305,7 +305,7 @@ fn describe(scope: Scope, hits: &[&Death], failed: &[ProcId]) -> Finding {
                 .or(trace.last_site);
             scope.locate(&mut finding, death.id, trace.stack(site), trace.progress.t);
             let live: u64 = trace.used().map(|(_, usage)| usage.totals.live).sum();
-            let state = if trace.idle.is_some() {
+            let state = if trace.idle.as_ref().is_some_and(|idle| idle.site.is_some()) {
                 "was waiting at this line"
             } else {
                 "had last allocated at this line"

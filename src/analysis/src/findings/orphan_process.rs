@@ -13,6 +13,9 @@ use crate::{End, Finding, FindingId, Severity};
 /// The processes of a job that is shutting down outlive each other by this much.
 const SHUTDOWN: u64 = 3 * SECOND;
 
+/// The ranks of a job that has finished can take this much longer than each other to exit.
+const TEARDOWN: u64 = 15 * SECOND;
+
 struct Orphan<'a> {
     id: ProcId,
     gpu: GpuId,
@@ -43,6 +46,13 @@ fn abandoned_at(scope: Scope, proc: &Proc) -> Option<u64> {
         .filter(|parent| matches!(parent.end, End::Exited | End::Killed))
         .map(Proc::last_possible);
     by_record.or(by_trace.filter(|&ended| ended < proc.last_known()))
+}
+
+/// Under Lightning the first rank starts the others, and does not wait for them at the end.
+fn started_by_finished_rank(scope: Scope, proc: &Proc) -> bool {
+    let parent = proc.parent.map(|parent| &scope[parent]);
+    proc.rank.is_some()
+        && parent.is_some_and(|parent| parent.rank.is_some() && parent.status() == Some(0))
 }
 
 /// Whether the other ranks of a process's attempt had all ended by `moment`.
@@ -104,7 +114,11 @@ pub(super) fn find(scope: Scope) -> Vec<Mistake> {
                     (replaced || outlived).then_some(start)
                 }
                 _ if !scope.has(id) || !is_last => None,
-                _ if proc.end == End::Running => abandoned.map(|_| proc.last()),
+                _ if proc.end == End::Running => abandoned
+                    .filter(|&at| {
+                        !started_by_finished_rank(scope, proc) || proc.last() > at + TEARDOWN
+                    })
+                    .map(|_| proc.last()),
                 _ => abandoned.filter(|&at| proc.end != End::Exited && proc.last() > at + SHUTDOWN),
             };
             let Some(t) = moment.map(|moment| moment.saturating_sub(proc.first())) else {

@@ -4,6 +4,7 @@
 //! job waits for the writer, within a bound.
 
 mod handshake;
+mod last_resort;
 mod sink;
 
 use std::sync::Mutex;
@@ -70,6 +71,7 @@ pub struct Journal {
     history_stopped: AtomicBool,
     lines_lost: AtomicBool,
     pub handshake: Handshake,
+    pub last_resort: last_resort::LastResort,
 }
 
 impl Journal {
@@ -81,6 +83,7 @@ impl Journal {
             history_stopped: AtomicBool::new(false),
             lines_lost: AtomicBool::new(false),
             handshake: Handshake::default(),
+            last_resort: Default::default(),
         }
     }
 

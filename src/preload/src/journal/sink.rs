@@ -187,6 +187,10 @@ impl Sink {
         let _ = fs::remove_file(&self.path);
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn disk_is_full(&self) -> bool {
         self.disk_is_full
     }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use gpuwatch_trace::{Environment, ExitWay, Fork, ForkedFrom, Init, Process, Record, SiteId};
+use gpuwatch_trace::{Environment, Exit, ExitWay, Fork, ForkedFrom, Init, Process, Record, SiteId};
 
 use super::{Call, MOST_GPUS, Recorder};
 use crate::driver;
@@ -197,16 +197,21 @@ impl Recorder {
     }
 
     /// Has the writer thread write the last lines. Signal-safe.
-    pub fn end(&self, way: ExitWay, status: Option<i32>) {
-        let way = WAYS.iter().position(|&known| known == way).unwrap_or(0) as u8;
+    pub fn end(&self, how: ExitWay, status: Option<i32>) {
+        let index = WAYS.iter().position(|&known| known == how).unwrap_or(0) as u8;
         let packed = [
             1,
-            way,
+            index,
             u8::from(status.is_some()),
             status.unwrap_or(0) as u8,
         ];
         self.life.exec_failed.store(false, SeqCst);
         self.life.ending.store(u32::from_le_bytes(packed), SeqCst);
-        self.journal.handshake.wait(LONGEST_WAIT);
+        if !self.journal.handshake.wait(LONGEST_WAIT) && how == ExitWay::Immediate {
+            let t = self.now();
+            self.journal
+                .last_resort
+                .append(&Record::Exit(Exit { t, how, status }));
+        }
     }
 }

@@ -52,7 +52,7 @@ pub fn run(recorder: &'static Recorder, mut first_line: Process) {
                 .write_queued()
                 .inspect_err(|error| writer.say_stopped(error))?;
             if ended {
-                writer.sink.trim();
+                writer.on_disk(Sink::trim);
             }
             io::Result::Ok(())
         };
@@ -110,6 +110,7 @@ impl Writer {
         encode(&Record::Process(Box::new(first_line.clone())), &mut text);
         recorder.journal.count(text.len());
         sink.write(&text).inspect_err(|_| sink.remove())?;
+        recorder.journal.last_resort.file_is_at(sink.path());
         Ok(Self {
             recorder,
             sink,
@@ -117,17 +118,24 @@ impl Writer {
         })
     }
 
+    fn on_disk<T>(&mut self, work: impl FnOnce(&mut Sink) -> T) -> T {
+        self.recorder
+            .journal
+            .last_resort
+            .on_disk(|| work(&mut self.sink))
+    }
+
     fn write_queued(&mut self) -> io::Result<()> {
         let recorder = self.recorder;
         let check = recorder.now() >= self.next_disk_check;
         if check {
             self.next_disk_check = recorder.now() + DISK_CHECK;
-            if self.sink.is_deleted() {
+            if self.on_disk(|sink| sink.is_deleted()) {
                 return Err(io::Error::other("the file has been deleted"));
             }
         }
         if !recorder.journal.history_stopped() {
-            if self.sink.disk_is_full() || check && self.sink.is_below_floor() {
+            if self.sink.disk_is_full() || check && self.on_disk(|sink| sink.is_below_floor()) {
                 recorder.journal.stop_history();
                 self.say_history_stopped("the disk is nearly full");
             }
@@ -142,12 +150,13 @@ impl Writer {
             for frame in batch.frames {
                 encode(&Record::Frame(frame), &mut text);
                 if text.len() > 64 << 10 {
-                    self.sink.write(&std::mem::take(&mut text))?;
+                    self.on_disk(|sink| sink.write(&text))?;
+                    text.clear();
                 }
             }
-            self.sink.write(&text)?;
+            self.on_disk(|sink| sink.write(&text))?;
         }
-        self.sink.write(&batch.text)
+        self.on_disk(|sink| sink.write(&batch.text))
     }
 
     fn say_history_stopped(&self, why: &str) {
@@ -170,6 +179,6 @@ impl Writer {
         };
         let mut text = Vec::new();
         encode(&Record::Note(note), &mut text);
-        self.sink.write_last(&text);
+        self.on_disk(|sink| sink.write_last(&text));
     }
 }

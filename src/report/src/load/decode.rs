@@ -54,6 +54,13 @@ impl<R: Read> Read for Zstd<R> {
                     .map_err(io::Error::other)?;
                 continue;
             }
+            let stated = self.frame.get_checksum_from_data();
+            if std::mem::take(&mut self.open)
+                && stated.is_some()
+                && stated != self.frame.get_calculated_checksum()
+            {
+                return Err(io::Error::other("the zstd checksum does not match"));
+            }
             if self.source.fill_buf()?.is_empty() {
                 return Ok(0);
             }
