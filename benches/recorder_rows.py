@@ -88,6 +88,8 @@ def torch_process(work: Path, *, record: bool) -> Iterator[TorchProcess]:
         stdout=subprocess.PIPE,
         text=True,
     ) as process:
+        # Which core autograd's thread wakes on would otherwise swamp the difference.
+        os.sched_setaffinity(process.pid, {min(os.sched_getaffinity(0))})
         yield TorchProcess(process)
 
 

@@ -27,7 +27,7 @@ fn each_frame(
     thread: usize,
     mut visit: impl FnMut(usize, usize) -> Option<()>,
 ) -> Option<bool> {
-    let layout = &reader.layout;
+    let layout = reader.layout;
     let checked = |pointer: usize| reader.running().then_some(pointer);
     let mut frame = checked(memory.word(thread + layout.thread_frame)?)?;
     if let Some(offset) = layout.c_frame_frame.filter(|_| frame != 0) {
@@ -103,67 +103,74 @@ fn text(layout: &Layout, memory: &impl Memory, text: usize) -> Option<String> {
     )
 }
 
-/// Hashes the 16 bytes before `end`. For short data those reach back into the object's header,
+/// Folds the 16 bytes before `end`. For short data those reach back into the object's header,
 /// though never to its reference count. If the header changes, one site gets a second fingerprint,
 /// which does no harm; a branch on the length would cost more than the rest of the walk.
 #[inline(always)]
-fn digest_before(memory: &impl Memory, end: usize) -> Option<u64> {
-    Some(mix(
-        memory.word(end - 16)? as u64,
-        memory.word(end - 8)? as u64,
-    ))
+fn fold_before(memory: &impl Memory, end: usize) -> Option<usize> {
+    Some(
+        memory
+            .word(end - 16)?
+            .rotate_left(29)
+            .wrapping_add(memory.word(end - 8)?),
+    )
 }
 
-/// A hash of a `str`'s content: Python's own, if it has made one.
+/// Folds a `str`'s address, length and last 32 bytes, where the names of files differ.
 #[inline(always)]
-fn text_digest(layout: &Layout, memory: &impl Memory, text: usize) -> Option<u64> {
-    match memory.word(text + layout.object_size + 8)? {
-        usize::MAX => {
-            let (data, length, width) = characters(layout, memory, text)?;
-            // Only a subclass of `str` keeps its characters apart from its header.
-            if data.wrapping_sub(text) > layout.compact_data {
-                return Some(data as u64);
-            }
-            let end = data + length * width;
-            let mut digest = digest_before(memory, end)?;
-            for end in (data + 16..end).step_by(16) {
-                digest = digest.rotate_left(9) ^ digest_before(memory, end)?;
-            }
-            Some(digest)
+fn fold_text(layout: &Layout, memory: &impl Memory, text: usize) -> Option<usize> {
+    const COMPACT_ASCII: u32 = 8 | 16;
+    let state = memory.integer(text + layout.text_state)? as u32 >> layout.text_state_shift;
+    let (data, length) = if state & COMPACT_ASCII == COMPACT_ASCII {
+        (
+            text + layout.ascii_data,
+            memory.word(text + layout.object_size)?,
+        )
+    } else {
+        match characters(layout, memory, text)? {
+            (data, length, width) if data == text + layout.compact_data => (data, length * width),
+            // A subclass of `str` keeps its characters apart, with no header before them.
+            _ => return Some(text),
         }
-        hash => Some(hash as u64),
-    }
+    };
+    let earlier = fold_before(memory, data + length.saturating_sub(16))?;
+    Some(
+        (text ^ length << 48 ^ earlier)
+            .rotate_left(13)
+            .wrapping_add(fold_before(memory, data + length)?),
+    )
 }
 
-/// Hashes what each frame's code says, not where it is: a freed code object's address is reused.
+/// Hashes what each frame's code says, and not only where it is: a freed code object's address is
+/// reused. To be confused, two functions must have the same name, first line and start of their
+/// line table, in files whose paths end alike and came to lie at the same address.
 #[inline(always)]
 pub fn fingerprint(reader: &Reader, memory: &impl Memory, thread: usize) -> Option<u64> {
-    let layout = &reader.layout;
-    let (mut key, mut last_file) = (None, (0, 0));
+    let layout = reader.layout;
+    let mut key = 0u64;
     each_frame(reader, memory, thread, |frame, code| {
-        let filename = memory.word(code + layout.filename)?;
-        if filename != last_file.0 {
-            last_file = (filename, text_digest(layout, memory, filename)?);
-        }
-        let name = text_digest(layout, memory, memory.word(code + layout.name)?)?;
+        let file = fold_text(&layout, memory, memory.word(code + layout.filename)?)?;
+        // Python interns a function's name, which leaves its hash after its length.
+        let name = memory.word(code + layout.name)?;
+        let name = name ^ memory.word(name + layout.object_size + 8)?;
         let table = memory.word(code + layout.line_table)?;
-        let size = memory.word(table + layout.object_size)?;
-        let start = table + layout.bytes_data;
-        let table = digest_before(memory, start + size.min(16))?.rotate_left(9)
-            ^ digest_before(memory, start + size.min(32))?;
-        let first_line = u64::from(memory.integer(code + layout.first_line)? as u32);
-        let place =
-            position(layout, memory, frame, code)? as u64 ^ first_line << 20 ^ (size as u64) << 44;
-        let this = mix(last_file.1 ^ name.rotate_left(21), table ^ place);
-        key = Some(
-            key.unwrap_or(0u64)
-                .rotate_left(7)
-                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-                ^ this,
+        let (start, size) = (
+            table + layout.bytes_data,
+            memory.word(table + layout.object_size)?,
         );
+        let lines = fold_before(memory, start + size.min(16))?.rotate_left(13)
+            ^ fold_before(memory, start + size.min(32))?;
+        let first_line = memory.integer(code + layout.first_line)? as u32 as usize;
+        let place =
+            position(&layout, memory, frame, code)? as usize ^ first_line << 20 ^ size << 44;
+        let this = mix(
+            (file ^ name.rotate_left(32)) as u64,
+            lines.wrapping_add(name) as u64,
+        );
+        key = mix(key ^ this, place as u64);
         Some(())
     })?;
-    key
+    (key != 0).then_some(key)
 }
 
 /// The value of a frame's second local, if it is a small `int` that is not negative.
