@@ -3,11 +3,11 @@
 import os
 import shutil
 import subprocess
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from recorder_rows import compile_c
 from rows import Row
 
 import devenv
@@ -19,21 +19,18 @@ class Cost:
     megabytes: float
 
 
-def cost(*command: str | Path) -> Cost:
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != 0:
-        raise devenv.SetupError(f"{command[0]} failed with status {process.returncode}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+def cost(work: Path, *command: str | Path) -> Cost:
+    meter = compile_c(work, "cost_of.c", "cost_of")
+    seconds, kilobytes = map(float, subprocess.check_output([meter, *command]).split())
+    return Cost(seconds, kilobytes * 1024 / 1e6)
 
 
 def report_on(folder: Path, *recipe: str) -> Cost:
     """The middle one of three reports."""
     devenv.run(devenv.RELEASE / "generate-traces", folder, *recipe)
     os.sync()
-    return sorted(cost(devenv.RELEASE / "gpuwatch-report", folder) for _ in range(3))[1]
+    report = devenv.RELEASE / "gpuwatch-report"
+    return sorted(cost(folder.parent, report, folder) for _ in range(3))[1]
 
 
 def long_run(work: Path) -> Iterator[Row]:
@@ -41,7 +38,7 @@ def long_run(work: Path) -> Iterator[Row]:
         raise devenv.SetupError("jq is the baseline of this row, and is not installed")
     short = report_on(work / "short", "--megabytes", "100")
     long = report_on(work / "long", "--megabytes", "1000")
-    jq = cost("jq", "-c", ".", *sorted((work / "long").rglob("*.jsonl")))
+    jq = cost(work, "jq", "-c", ".", *sorted((work / "long").rglob("*.jsonl")))
     yield Row("Report on 1 GB of trace", long.seconds, "s", "`jq -c .`", jq.seconds, 0.1)
     yield Row("Its peak memory", long.megabytes, "MB", "a tenth as long", short.megabytes, 1.5)
 
