@@ -249,3 +249,21 @@ def test_the_library_needs_only_the_c_librarys_own_objects():
     # An executable stack would be forced on every process.
     assert re.search(r"GNU_STACK.* RW ", listing)
     assert not re.search("TEXTREL|RPATH|RUNPATH", listing)
+
+
+def test_the_unused_bytes_of_pytorchs_device_argument_mean_nothing(node):
+    """It is a two-byte structure in a register, whose other bytes a C++ caller does not clear."""
+    source = """
+        #include "driver.h"
+        __attribute__((weak)) void report(size_t, long, size_t, size_t, size_t device)
+            __asm__("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE");
+        int main(void) {
+            use_device(1);
+            report(4096, 512, 512, 2 * MiB, 0x0707070707070101);
+        }
+    """
+
+    node.run(node.compile(source, "-fPIC"))
+
+    last = [line for line in node.trace() if line["ev"] == "sample"][-1]
+    assert [(gpu["gpu"], gpu["tensors"]["allocated"]) for gpu in last["gpus"]] == [(1, 512)]

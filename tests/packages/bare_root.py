@@ -45,6 +45,7 @@ class Root:
     def run(self, script: str, **env: str) -> str:
         steps = [["mount", "-t", "proc", "proc", self.path("/proc")]]
         steps += [["mount", "-t", "tmpfs", "tmpfs", self.path("/dev/shm")]]
+        steps += [["mount", "-t", "devpts", "-o", "newinstance", "devpts", self.path("/dev/pts")]]
         for source, place in self.read_only.items():
             self.path(place).mkdir(parents=True, exist_ok=True)
             steps += [["mount", "--bind", "--read-only", source, self.path(place)]]

@@ -9,12 +9,13 @@ use crate::link::{Scope, Symbol};
 use crate::recorder::{self, Call, Request};
 use crate::system::thread::Thread;
 
-/// A `c10::Device`: the type in the low byte, and the ordinal in the high one.
-type Device = u16;
+/// The register that holds a `c10::Device`: its type, its ordinal, and six bytes of anything. As a
+/// `u16`, the compiler would take those for zeros.
+type Device = u64;
 
 fn cuda_ordinal(device: Device) -> Option<Ordinal> {
     const CUDA: u8 = 1;
-    let [sort, index] = device.to_le_bytes();
+    let [sort, index, ..] = device.to_le_bytes();
     (sort == CUDA).then(|| Ordinal::try_from(index as i8).ok())?
 }
 
