@@ -1,5 +1,6 @@
 """The fixtures of every scenario, and the list of what a run left out."""
 
+import signal
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -19,6 +20,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_sessionstart() -> None:
+    # A shell's background job ignores these, and would pass that on to every scenario.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     devenv.stage()
     if not (devenv.SIM / "driver/libcuda.so.1").exists():
         raise pytest.UsageError("the simulator is not built; run the tests with scripts/test")
