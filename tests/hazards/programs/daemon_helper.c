@@ -1,5 +1,9 @@
-/* For daemon_shutdowns.py: a thread that allocates without the GIL, and a way to stop it at
- * any instruction for the whole of the interpreter's shutdown, as a busy scheduler can. */
+/* For daemon_shutdowns.py: two threads that allocate without the GIL. One runs through the
+ * interpreter's shutdown. The other is stopped at any instruction for the whole of it, as by a
+ * busy scheduler.
+ *
+ * Both are here before the shutdown starts, and neither goes back to Python: CPython itself can
+ * crash if a daemon thread starts, or asks for the GIL, then (its gh-108987 and gh-110052). */
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -13,10 +17,16 @@ static pthread_t churner;
 static sem_t warm, frozen, thawed, survived;
 static atomic_int is_thawed;
 
-void allocate(void) {
+static void allocate(void) {
     CUdeviceptr address;
     CHECK(cuMemAlloc_v2(&address, 4096));
     CHECK(cuMemFree_v2(address));
+}
+
+void keep_allocating(void) {
+    allocate();
+    sem_post(&warm);
+    for (;;) allocate();
 }
 
 void churn(void) {
@@ -47,7 +57,7 @@ static void thaw(void) {
 }
 
 void freeze_after(int microseconds) {
-    sem_wait(&warm);
+    for (int thread = 0; thread < 2; thread++) sem_wait(&warm);
     usleep(microseconds);
     signal(SIGUSR1, hold);
     pthread_kill(churner, SIGUSR1);

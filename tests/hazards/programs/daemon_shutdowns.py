@@ -12,15 +12,14 @@ def churn(depth):
     return churn(depth - 1) if depth else helper.churn()
 
 
-def allocate():
-    while True:
-        helper.allocate()
+def allocate(depth):
+    return allocate(depth - 1) if depth else helper.keep_allocating()
 
 
 for number in range(int(sys.argv[2])):
     if os.fork() == 0:
         _thread.start_new_thread(churn, (400,))
-        _thread.start_new_thread(allocate, ())
+        _thread.start_new_thread(allocate, (40,))
         helper.freeze_after(200 + 7 * number)
         sys.exit(7)
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
