@@ -26,8 +26,8 @@ def test_top_shows_the_stray_and_run_ends_with_the_verdict(node):
     place = f"resume.py:{example.place(LOAD)[1]}"
     run = node.start(GPUWATCH, "run", "--", *command, record=False)
     with Terminal(node, GPUWATCH, "top", columns=120) as top:
-        screen = top.wait_for("warning[stray-context]: ranks 1-2", place, "running")
-    assert re.search(r"rank 2 +stray", screen)
+        row = re.compile(r"rank 2 +stray")
+        top.wait_for("warning[stray-context]: ranks 1-2", place, "running", row)
     node.write("go", "")
     verdict = run.wait(1).stdout
     assert "error[out-of-memory]" in verdict

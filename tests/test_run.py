@@ -123,7 +123,9 @@ def test_ctrl_c_reaches_the_job_once(node):
 
 
 def test_the_job_has_the_terminal_and_the_report_follows_ctrl_c(node):
-    script = node.script(f"{STRAY}    print('hello', input('name? ')); time.sleep(600)\n")
+    # Python misses a signal that comes just as a sleep begins, until that sleep is over.
+    waits = "    print('hello', input('name? '))\n    while True: time.sleep(0.05)\n"
+    script = node.script(STRAY + waits)
     with Terminal(node, GPUWATCH, "run", sys.executable, script, rows=60) as terminal:
         terminal.wait_for("name?")
         terminal.type("you\n")

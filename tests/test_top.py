@@ -32,10 +32,10 @@ def test_it_follows_a_job_from_before_its_start_to_after_its_end(node):
         assert "stray" not in screen
         ranks[1].send()
         top.wait_for("300 MiB", f"train.py:{line_of(script, 'more')}")
-        wait_until(lambda: re.search(r"rank 1 .*\+[23]00 MiB", top.text()), "the growth")
+        top.wait_for(re.compile(r"rank 1 .*\+[23]00 MiB"))
         ranks[1].send()
         top.wait_for("warning[stray-context]", f"train.py:{line_of(script, 'stray')}")
-        wait_until(lambda: re.search(r"rank 1 +stray +70 MiB", top.text()), "the stray's row")
+        top.wait_for(re.compile(r"rank 1 +stray +70 MiB"))
         ranks[0].kill()
         top.wait_for("killed")
         top.type("q")
@@ -59,9 +59,8 @@ def test_a_small_window_scrolls_and_no_color_is_kept(node):
     with Terminal(node, GPUWATCH, "top", env={"NO_COLOR": "1"}) as top:
         top.wait_for("stray-context", "GPU 2", "Site")
         top.resize(40, 8)
-        wait_until(lambda: " of " in top.text().splitlines()[-1], "the position")
-        assert top.text().startswith("gpuwatch top")
-        assert "Site" not in top.text()
+        screen = top.wait_for(re.compile(r"(?s)\Agpuwatch top.*lines 1-7 of \d+\Z"))
+        assert "Site" not in screen
         top.type("\x1b[F")
         top.wait_for("Site")
         assert not re.search(rb"\x1b\[[0-9;]*[1-9][0-9;]*m", top.output)
@@ -91,6 +90,8 @@ def test_without_a_terminal_it_prints_one_snapshot(node):
     assert "LD_PRELOAD" in node.run(GPUWATCH, "top", record=False, status=2).stderr
     for rank in small_gpus(node).start_ranks(STRAY, nproc=3):
         rank.wait_for("trained")
+    # Launches reach a trace with its next sample.
+    wait_until(lambda: all('"launches":1000' in path.read_text() for path in node.trace_files()))
     snapshot = node.run(GPUWATCH, "top", record=False).stdout
     assert "running" in snapshot
     assert "\x1b" not in snapshot

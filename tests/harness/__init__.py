@@ -3,7 +3,8 @@
 from devenv import RELEASE, ROOT, SIM
 
 from .books import Account, Books
-from .node import GPUWATCH, LIBRARY, REPORT, Node, free_port, torch_python
+from .node import GPUWATCH, LIBRARY, REPORT, Node, torch_python
+from .ports import free_port
 from .process import Process, wait_until
 from .report import Report
 from .support import line_of, need

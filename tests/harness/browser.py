@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .process import PATIENCE
 from .support import need
 from .terminal import extra_module
 
@@ -13,7 +14,7 @@ from .terminal import extra_module
 def chromium() -> Iterator[Any]:
     program = need("chromium")
     with extra_module("playwright", "playwright.sync_api").sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, timeout=120_000)
+        browser = playwright.chromium.launch(executable_path=program, timeout=PATIENCE * 1000)
         yield browser
         browser.close()
 
@@ -23,7 +24,7 @@ def visit(browser: Any, file: Path, **options: Any) -> Iterator[Any]:
     """Opens the page. It fails the test by any error, dialog or request for something else."""
     settings = {"viewport": {"width": 1280, "height": 900}, "offline": True, **options}
     context = browser.new_context(**settings)
-    context.set_default_timeout(60_000)
+    context.set_default_timeout(PATIENCE * 1000)
     page, address = context.new_page(), file.as_uri()
     trouble: list[Any] = []
 

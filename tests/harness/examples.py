@@ -13,7 +13,8 @@ import pytest
 from devenv import ROOT
 
 from .books import Books
-from .node import Node, Word, free_port
+from .node import Node, Word
+from .ports import free_port
 from .process import Process
 
 FOLDER = ROOT / "examples"

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import devenv
-from devenv import free_port as free_port
 
 from .books import Books
+from .ports import free_port
 from .process import PATIENCE, Process
 from .report import Json, Report
 

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import importlib
 import os
+import re
 import select
 import signal
 import subprocess
@@ -53,17 +54,21 @@ class Terminal(contextlib.AbstractContextManager["Terminal"]):
             self._stream.feed(data)
         return "\n".join(line.rstrip() for line in self.screen.display)
 
-    def wait_for(self, *texts: str) -> str:
-        """Waits until all of these are on the screen at once, and returns the screen."""
+    def wait_for(self, *texts: str | re.Pattern[str]) -> str:
+        """Waits until all of these are on the screen at once, and returns the screen.
+
+        That can be half drawn, so whatever must be on it is waited for here.
+        """
+        patterns = [re.escape(each) if isinstance(each, str) else each for each in texts]
 
         def shown() -> str | None:
             ended, text = self.popen.poll() is not None, self.text()
-            found = all(each in text for each in texts)
+            found = all(re.search(pattern, text) for pattern in patterns)
             assert found or not ended, f"ended without showing {texts}:\n{text}"
             return text if found else None
 
         try:
-            return wait_until(shown, timeout=120)
+            return wait_until(shown)
         except AssertionError as error:
             raise AssertionError(f"{texts} did not appear:\n{self.text()}") from error
 
