@@ -110,6 +110,14 @@ def test_the_manuals_sample_is_real(node):
     assert general(job.stdout) == general(sample)
 
 
+def test_a_narrow_terminal(node):
+    env = {"PATH": Path(sys.executable).parent, "COLUMNS": 40}
+
+    lines = node.run(GPUWATCH, "doctor", record=False, env=env).stdout.splitlines()
+
+    assert [line for line in lines if len(line) > 40 and len(line.split()) > 1] == []
+
+
 def test_in_an_image_that_preloads_the_library_everywhere(node):
     node.trace_dir.mkdir()
 

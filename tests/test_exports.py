@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from html.parser import HTMLParser
 
-from harness import GiB, MiB, line_of
+from harness import RELEASE, GiB, MiB, line_of
 from harness.jobs import (
     HOSTILE_FUNCTION,
     HOSTILE_HOST,
@@ -66,16 +67,56 @@ def test_markdown_keeps_hostile_names_as_text(node):
     assert not re.search("[\x1b\u202e]", markdown)
 
 
-def test_perfetto_follows_the_trace_event_format_and_has_the_peaks(node):
+def test_json_keeps_names_whole_and_holds_nothing_that_a_terminal_acts_on(node):
+    name = "a\x1b\x7f\x9b2J\u202e\u061cé"
+    node.python("import minicuda; minicuda.alloc(1)", env={"GPUWATCH_RUN": name})
+    for options in (["--format=json"], ["--format=json", "--list-runs"], ["--format=perfetto"]):
+        text = node.report_text(*options)
+        assert text.replace("\n", "").isprintable()
+        assert json.dumps(name) in json.dumps(json.loads(text))
+
+
+def perfetto_events(node):
+    """The events, held to what Perfetto's importer needs in order to keep each as it is meant."""
+    document = json.loads(node.report_text("--format", "perfetto"))
+    # It skips other keys, and some versions scaled times by `displayTimeUnit`.
+    assert document.keys() == {"traceEvents", "metadata"}
+    events = document["traceEvents"]
+    for event in events:
+        needs = {"M": [], "C": ["ts"], "X": ["ts", "dur"], "i": ["ts"]}[event["ph"]]
+        assert all(type(event[key]) is int and event[key] >= 0 for key in [*needs, "pid", "tid"])
+        assert event["name"] and isinstance(event["args"], dict)
+        if event["ph"] == "C":
+            assert [type(value) for value in event["args"].values()] == [int]
+        assert event["ph"] != "i" or event["s"] == "t"
+    # Events of one instant nest, and those past a depth of 512 are dropped.
+    instants = Counter((event["tid"], event["ts"]) for event in events if event["ph"] == "i")
+    assert max(instants.values()) < 512
+    lives = [event["tid"] for event in events if event["ph"] == "X"]
+    assert len(lives) == len(set(lives)), "slices of one thread must not overlap"
+    return events
+
+
+def test_perfetto_has_a_mistake_once_and_says_what_was_not_read(node):
+    sizes = ["--ranks", 8, "--nodes", 4, "--seconds", 1]
+    node.run(RELEASE / "generate-traces", node.trace_dir, *sizes, "--resume", "gpu", record=False)
+    node.write("trace/rank9-pid9.jsonl", "")
+    events = perfetto_events(node)
+    [stray] = [event["args"] for event in events if event["name"] == "warning[stray-context]"]
+    assert len(stray["gpus"]) == 4
+    assert stray["bytes"] == sum(finding["bytes"] for finding in node.report()["findings"])
+    gaps = [event["args"]["summary"] for event in events if event["name"] == "gap"]
+    assert gaps == ["rank9-pid9.jsonl: is empty"]
+
+
+def test_perfetto_has_the_peaks_and_the_refusal(node):
     script = node.write("train.py", STRAY)
     starve_rank_0(small_gpus(node), script)
-    events = json.loads(node.report_text("--format", "perfetto"))["traceEvents"]
+    events = perfetto_events(node)
     tracks = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     counters = {}
     for event in events:
         assert event["pid"] in tracks
-        needs = {"M": set(), "C": {"ts"}, "X": {"ts", "dur"}, "i": {"ts", "s"}}[event["ph"]]
-        assert event.keys() >= needs | {"name", "tid", "args"}
         if event["ph"] == "C":
             key = tracks[event["pid"]].split(" (")[0], event["name"]
             counters.setdefault(key, []).append((event["ts"], event["args"]["bytes"]))
@@ -104,7 +145,7 @@ def test_lines_out_of_order_move_no_event(node):
             edited.append({"ev": "heartbeat", "t": line["t"] + 500})
         edited.append({**line, "t": at["refusal"]} if line["ev"] in ("frame", "site") else line)
     node.trace_files()[0].write_text("".join(json.dumps(line) + "\n" for line in edited))
-    events = json.loads(node.report_text("--format", "perfetto"))["traceEvents"]
+    events = perfetto_events(node)
     first = {event["name"]: event.get("ts") for event in reversed(events)}
     assert first["refusal"] == first["error[out-of-memory]"] == at["refusal"]
     held = [e["ts"] for e in events if e["name"] == "allocated" and e["args"]["bytes"] == MiB]

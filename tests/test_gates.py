@@ -42,6 +42,9 @@ def test_an_allowed_finding_is_still_listed_as_a_note(node):
     text = node.report_text(*gate, "stray-context:default-device")
     assert "note[stray-context]" in text
     assert "accepted by --allow" in text
+    for name in ("text", "markdown", "html"):
+        shown = node.report_text(*gate, "stray-context", "--format", name)
+        assert "no problem" not in shown.lower()
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,24 @@ def test_a_known_finding_is_not_new_on_other_lines_hosts_and_gpus(node, elsewher
 def test_a_run_compared_with_itself_has_nothing_new_and_says_why(node):
     record(small_gpus(node))
     assert "with itself" in node.run_report("--baseline=trace", "--fail-on=warning").stderr
+
+
+def test_a_runs_own_directory_gives_the_job_before_it(node):
+    for name in ("first", "second", "probe", "third"):
+        call = "init()" if name == "probe" else "alloc(1)"
+        node.python(f"import minicuda; minicuda.{call}", env={"GPUWATCH_RUN": name})
+    for run, before in (("third", "second"), ("second", "first")):
+        report = node.report("--run", run, "--baseline", node.trace_dir)
+        assert report["baseline"]["run"]["id"] == before
+
+
+def test_a_run_that_failed_before_the_stray_line_has_won_nothing_back(node, elsewhere):
+    record(elsewhere)
+    early = "import minicuda as c, os; c.set_device(int(os.environ['RANK'])); c.launch(9); exit(1)"
+    node.ranks(early, nproc=3, status=1)
+    text = node.report_text("--baseline", elsewhere.trace_dir)
+    assert "1 gone" in text and "This run did not finish" in text
+    assert "won back" not in text
 
 
 def test_the_same_kind_of_mistake_in_another_function_is_new(node, elsewhere):

@@ -25,6 +25,7 @@ STRAY = """
 COUNTS_SIGNALS = """
     import os, signal, sys, minicuda as cuda
     wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+    wanted |= {signal.SIGXCPU, signal.SIGRTMIN}
     signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
     if "apart" in sys.argv:
         os.setpgid(0, 0)
@@ -72,10 +73,28 @@ def test_the_gate_counts_only_if_the_job_succeeded(node):
     start(node, f"{STRAY}    sys.exit(7)\n", "--fail-on", "warning").wait(7)
 
 
-def test_a_bad_baseline_is_refused_before_the_job_starts(node):
-    run = start(node, "print('started')", "--baseline", "nowhere").wait(2)
-    assert "nowhere" in run.stderr
+def test_a_sound_last_job_does_not_hide_an_earlier_one_from_the_gate(node):
+    scripts = [node.script(STRAY), node.script("import minicuda; minicuda.alloc(1)")]
+    both = ["sh", "-c", '"$0" "$1" && "$0" "$2"', sys.executable, *scripts]
+    run = node.run(GPUWATCH, "run", "--fail-on=warning", "--", *both, record=False, status=1)
+    assert "warning[stray-context]" in run.stdout
+    assert "made 2 runs" in run.stderr
+
+
+@pytest.mark.parametrize(
+    "options", [("--baseline", "nowhere"), ("-o", "nowhere/report"), ("-o", "/dev/null/x")]
+)
+def test_a_bad_option_is_refused_before_the_job_starts(node, options):
+    run = start(node, "print('started')", *options).wait(2)
+    assert options[1] in run.stderr
     assert run.stdout == ""
+    assert list(node.trace_dir.glob("*")) == []
+
+
+def test_a_report_that_cannot_be_written_says_where_the_traces_are(node):
+    run = start(node, f"{STRAY}    sys.exit(7)\n", "-o", "/dev/full").wait(7)
+    assert "No space left" in run.stderr
+    assert str(node.trace_files()[0].parent) in run.stderr
 
 
 def test_a_job_without_cuda_leaves_nothing(node):
@@ -101,15 +120,14 @@ def test_the_job_inherits_the_signal_mask_and_ignored_signals_as_they_were(node)
 @pytest.mark.parametrize("arguments", [(), ("apart",)])
 def test_a_signal_reaches_the_job_once_however_it_is_sent(node, arguments):
     run = start(node, COUNTS_SIGNALS, arguments=arguments).wait_for("ready")
-    os.kill(run.pid, signal.SIGUSR1)
-    run.wait_for("SIGUSR1")
-    os.killpg(run.pid, signal.SIGTERM)
-    run.wait_for("SIGTERM")
-    os.kill(run.pid, signal.SIGHUP)
-    run.wait_for("SIGHUP")
+    ways = {"SIGUSR1": os.kill, "SIGTERM": os.killpg, "SIGHUP": os.kill}
+    ways |= {"SIGXCPU": os.killpg, "SIGRTMIN": os.kill}
+    for name, send in ways.items():
+        send(run.pid, signal.Signals[name])
+        run.wait_for(name)
     os.kill(run.pid, signal.SIGUSR2)
     got = [line[4:] for line in run.wait().stdout.splitlines() if line.startswith("got ")]
-    assert got == ["SIGUSR1", "SIGTERM", "SIGHUP"]
+    assert got == list(ways)
 
 
 def test_ctrl_c_reaches_the_job_once(node):

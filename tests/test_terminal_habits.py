@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +50,34 @@ def test_colour_width_and_pipes(node):
         os.close(writer)
         assert done.returncode == (command is gated), command
         assert command is gated or done.stderr == b""
+
+
+def test_no_trace_is_overwritten_even_one_that_is_not_being_read(node):
+    node.python("import minicuda; minicuda.alloc(1)")
+    [trace] = node.trace_files()
+    for path in (trace, Path(shutil.copy(trace, node.dir / "kept"))):
+        before = path.read_bytes()
+        assert "is a trace" in node.run_report("-o", path, status=2).stderr
+        assert path.read_bytes() == before
+    for _ in range(2):
+        node.run_report("--format=json", "-o", "trace/report.json")
+
+
+def test_the_list_of_runs_has_two_formats_and_names_what_it_could_not_read(node):
+    node.python("import minicuda; minicuda.alloc(1)")
+    assert "text and json" in node.run_report("--list-runs", "--format=html", status=2).stderr
+    node.write("trace/rank0-pid1.jsonl", "")
+    assert "rank0-pid1.jsonl: is empty" in node.run_report("--list-runs").stderr
+
+
+def test_many_warnings_are_counted_on_screen_and_all_listed_in_json(node):
+    node.python("import minicuda; minicuda.alloc(1)")
+    for rank in range(60):
+        node.write(f"trace/rank{rank}-pid1.jsonl", "")
+    shown = node.run_report()
+    assert "and 52 more gaps; --format json lists them" in shown.stdout
+    assert shown.stderr.endswith("and 50 more warnings\n")
+    assert len(node.report()["warnings"]) == 60
 
 
 def test_bash_completes_both_programs(node):

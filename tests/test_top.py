@@ -1,5 +1,6 @@
 """`gpuwatch top`, in a real pseudo-terminal."""
 
+import os
 import re
 import signal
 from pathlib import Path
@@ -76,14 +77,36 @@ def test_only_what_was_appended_is_read_again(node):
     with trace.open("a") as file:
         file.write('{"ev":"heartbeat","t":5000000}\n' * 300_000)
     with Terminal(node, GPUWATCH, "top", "--interval", "0.1") as top:
+
+        def read():
+            return int(Path(f"/proc/{top.popen.pid}/io").read_text().split()[1])
+
         top.wait_for("after 5.0 s")
+        # A write sets the file's time before its size, and a look can fall between the two.
+        before = read()
+        os.utime(trace, (1, 1))
+        wait_until(lambda: top.text() and read() > before, "a look at the file")
         for seconds in range(6, 10):
             line = f'{{"ev":"heartbeat","t":{seconds}000000}}\n'
             with trace.open("a", buffering=1) as file:
                 file.write(line)
             top.wait_for(f"after {seconds}.0 s")
-        read = int(Path(f"/proc/{top.popen.pid}/io").read_text().split()[1])
-        assert trace.stat().st_size < read < 1.5 * trace.stat().st_size
+        assert trace.stat().st_size < read() < 1.5 * trace.stat().st_size
+
+
+def test_a_trace_that_a_longer_one_is_copied_over_is_read_afresh(node):
+    node.python("import minicuda as c; c.alloc(3 * c.MiB)")
+    [trace] = node.trace_files()
+    node.python("import minicuda as c; c.alloc(7 * c.MiB)", env={"GPUWATCH_DIR": "other"})
+    [other] = node.dir.glob("other/*")
+    with Terminal(node, GPUWATCH, "top", "--interval", "0.1") as top:
+        top.wait_for("3 MiB of")
+        # It is stopped meanwhile, so that it never sees the file shrink.
+        top.popen.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, top.popen.pid, os.WSTOPPED)
+        trace.write_bytes(other.read_bytes() + b"\n" * trace.stat().st_size)
+        top.popen.send_signal(signal.SIGCONT)
+        top.wait_for("7 MiB of")
 
 
 def test_without_a_terminal_it_prints_one_snapshot(node):

@@ -13,7 +13,7 @@ def free_port() -> int:
     """A loopback port that stays this test's while its launcher takes seconds to start.
 
     The kernel gives a bound port to no other socket that asks for any. As this one does not
-    listen, a server that names the port and sets SO_REUSEADDR, as PyTorch's does, can still have it.
+    listen, a server that names the port and sets SO_REUSEADDR, as PyTorch's does, can have it.
     """
     holder = socket.socket()
     holder.bind(("127.0.0.1", 0))

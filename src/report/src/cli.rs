@@ -1,14 +1,13 @@
-//! The report's arguments, and what both programs do with their output and exit status.
+//! The report's arguments, and the commands that are too small for a module.
 
-use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::LazyLock;
 
 use crate::load::Traces;
-use crate::render::{self, Format};
+use crate::output::emit;
 use crate::view::{View, ViewArgs};
 use crate::{Failure, library};
 
@@ -30,7 +29,7 @@ pub fn version() -> &'static str {
     &TEXT
 }
 
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct ReportArgs {
     /// Trace files, or directories to search recursively
     #[arg(value_name = "PATH", default_value = "trace", value_hint = clap::ValueHint::AnyPath)]
@@ -60,18 +59,10 @@ pub fn report(arguments: &ReportArgs) -> Result<ExitCode, Failure> {
     let view = View::prepare(&arguments.view)?;
     let mut traces = Traces::new(arguments.paths.clone());
     traces.refresh(io::stderr().is_terminal())?;
-    if !arguments.list_runs {
-        return view.show(&mut traces, arguments.run.as_deref());
+    match arguments.list_runs {
+        true => view.list_runs(&mut traces),
+        false => view.show(&mut traces, arguments.run.as_deref()),
     }
-    let view = &arguments.view;
-    view.spare(&traces)?;
-    traces.set_redacted(view.redact);
-    let runs = traces.runs();
-    emit(view.output.as_deref(), |out| match view.format {
-        Format::Json => render::json::write_runs(&runs, out),
-        _ => render::text::write_runs(&runs, &view.style(), out),
-    })?;
-    Ok(ExitCode::SUCCESS)
 }
 
 pub fn print_library() -> Result<ExitCode, Failure> {
@@ -91,27 +82,4 @@ pub fn print_completions(
     clap_complete::generate(shell, &mut command, name, &mut script);
     emit(None, |out| out.write_all(&script))?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Writes to a file or stdout. A reader that has gone away, as `head` does, is no failure.
-pub(crate) fn emit(
-    file: Option<&Path>,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<(), Failure> {
-    let sink: io::Result<Box<dyn Write>> = match file {
-        Some(path) => File::create(path).map(|file| Box::new(file) as _),
-        None => Ok(Box::new(io::stdout().lock())),
-    };
-    let outcome = sink
-        .map(BufWriter::new)
-        .and_then(|mut out| write(&mut out).and_then(|()| out.flush()));
-    match outcome {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            let place = file.map_or("standard output".into(), |path| path.display().to_string());
-            Err(Failure::new(format!(
-                "cannot write the report to {place}: {error}"
-            )))
-        }
-        _ => Ok(()),
-    }
 }

@@ -35,6 +35,8 @@ impl FromStr for Allowance {
     }
 }
 
+const ACCEPTED: &str = "is accepted by --allow";
+
 /// Turns the accepted findings into notes that say so.
 pub fn allow(report: &mut Report, allowances: &[Allowance]) {
     for verdict in &mut report.verdicts {
@@ -45,7 +47,7 @@ pub fn allow(report: &mut Report, allowances: &[Allowance]) {
         if lead.severity == Severity::Note || !allowances.iter().any(covers) {
             continue;
         }
-        let text = format!("this {} is accepted by --allow", lead.severity);
+        let text = format!("this {} {ACCEPTED}", lead.severity);
         let remark = Detail {
             label: "note".to_owned(),
             text,
@@ -58,6 +60,15 @@ pub fn allow(report: &mut Report, allowances: &[Allowance]) {
         verdict.details.push(remark);
     }
     report.sort();
+}
+
+/// Whether [`allow`] has turned a finding into a note.
+pub fn has_accepted(report: &Report) -> bool {
+    let mut remarks = report
+        .verdicts
+        .iter()
+        .filter_map(|each| each.details.last());
+    remarks.any(|remark| remark.text.ends_with(ACCEPTED))
 }
 
 /// How far a peak may rise.

@@ -5,8 +5,9 @@
 pub mod cli;
 pub mod doctor;
 mod gate;
-pub mod library;
-pub mod load;
+mod library;
+mod load;
+mod output;
 pub mod render;
 pub mod run;
 pub mod terminal;

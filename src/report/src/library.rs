@@ -2,15 +2,15 @@
 
 use std::ffi::{OsStr, OsString};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-pub const NAME: &str = "libgpuwatch.so";
+const NAME: &str = "libgpuwatch.so";
 
 /// The library that came with this program, by its real path.
-pub fn find() -> Result<PathBuf, String> {
+fn find() -> Result<PathBuf, String> {
     let program = env::current_exe().and_then(fs::canonicalize);
     let program = program.map_err(|error| format!("cannot tell where this program is: {error}"))?;
     let beside = program.parent().unwrap_or(&program);
@@ -73,21 +73,25 @@ fn link_in_cache(library: &Path) -> io::Result<PathBuf> {
     }
 }
 
+/// The entries of a value of `LD_PRELOAD`, split as the loader splits them.
+pub fn entries(list: &OsStr) -> impl Iterator<Item = &OsStr> {
+    let entries = list.as_bytes().split(is_separator);
+    (entries.filter(|entry| !entry.is_empty())).map(OsStr::from_bytes)
+}
+
 /// `LD_PRELOAD` with `library` in it once: first, unless a sanitizer's runtime needs that place.
 pub fn preload_list(library: &Path, existing: &OsStr) -> OsString {
-    let name_of = |entry: &[u8]| {
-        let name = Path::new(OsStr::from_bytes(entry)).file_name();
+    let name_of = |entry: &OsStr| {
+        let name = Path::new(entry).file_name();
         name.unwrap_or_default().to_string_lossy().into_owned()
     };
-    let mut entries: Vec<&[u8]> = (existing.as_bytes().split(is_separator))
-        .filter(|entry| !entry.is_empty() && name_of(entry) != NAME)
-        .collect();
+    let mut entries = Vec::from_iter(entries(existing).filter(|entry| name_of(entry) != NAME));
     let sanitizer = entries.first().is_some_and(|first| {
         let name = name_of(first);
         name.starts_with("libasan") || name.starts_with("libclang_rt.")
     });
-    entries.insert(usize::from(sanitizer), library.as_os_str().as_bytes());
-    OsString::from_vec(entries.join(&b':'))
+    entries.insert(usize::from(sanitizer), library.as_os_str());
+    entries.join(OsStr::new(":"))
 }
 
 #[cfg(test)]

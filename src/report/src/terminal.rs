@@ -38,12 +38,9 @@ impl Style {
         }
     }
 
+    /// Minds `NO_COLOR`, `CLICOLOR_FORCE`, `TERM` and `COLUMNS`.
     pub fn of_stdout() -> Self {
-        Self::of(&io::stdout())
-    }
-
-    /// For a stream, minding `NO_COLOR`, `CLICOLOR_FORCE`, `TERM` and `COLUMNS`.
-    pub fn of(stream: &(impl IsTerminal + std::os::fd::AsFd)) -> Self {
+        let stream = &io::stdout();
         let var = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let capable = stream.is_terminal() && var("TERM").is_none_or(|term| term != "dumb");
         let forced = var("CLICOLOR_FORCE").is_some_and(|value| value != "0");
@@ -78,20 +75,22 @@ impl Style {
     }
 }
 
-/// `text` with control characters, and those that reorder a line, spelled out as escapes.
+/// Whether a character controls the terminal, or reorders a line.
+pub fn is_unsafe(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` with those characters spelled out as escapes.
 pub fn clean(text: &str) -> Cow<'_, str> {
-    let unsafe_char = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    if !text.contains(unsafe_char) {
+    if !text.contains(is_unsafe) {
         return text.into();
     }
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         match c {
             '\t' => safe.push(' '),
-            _ if unsafe_char(c) => safe.extend(c.escape_default()),
+            _ if is_unsafe(c) => safe.extend(c.escape_default()),
             _ => safe.push(c),
         }
     }
@@ -100,6 +99,9 @@ pub fn clean(text: &str) -> Cow<'_, str> {
 
 /// `text` in lines of at most `width` columns. A word that is longer stays whole.
 pub fn wrap(text: &str, width: usize) -> Vec<&str> {
+    if text.len() <= width {
+        return vec![text];
+    }
     let (mut lines, mut start, mut end) = (Vec::new(), 0, 0);
     for space in text
         .match_indices(' ')

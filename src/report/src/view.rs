@@ -7,10 +7,10 @@ use std::process::ExitCode;
 use gpuwatch_analysis::{Report, Severity, compare};
 
 use crate::gate::{self, Allowance, Growth};
-use crate::load::Traces;
+use crate::load::{self, Traces};
 use crate::render::{self, Format};
 use crate::terminal::{Style, complain};
-use crate::{Failure, cli};
+use crate::{Failure, output};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum FailOn {
@@ -18,11 +18,11 @@ enum FailOn {
     Warning,
 }
 
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct ViewArgs {
     /// The form of the report
     #[arg(long, value_enum, default_value_t)]
-    pub format: Format,
+    format: Format,
 
     /// Write the report to FILE, not to standard output
     #[arg(short, long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
@@ -30,7 +30,7 @@ pub struct ViewArgs {
 
     /// Leave out host names, user names, directories, arguments and source text
     #[arg(long)]
-    pub redact: bool,
+    redact: bool,
 
     /// Exit with 1 if a finding is at least this severe; with --baseline, a new finding
     #[arg(long, value_name = "SEVERITY", help_heading = "Gates")]
@@ -45,7 +45,7 @@ pub struct ViewArgs {
     )]
     allow: Vec<Allowance>,
 
-    /// Compare with the newest other run in these traces
+    /// Compare with the newest run in these traces; if they hold this run, with the one before it
     #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::AnyPath, help_heading = "Gates")]
     baseline: Option<PathBuf>,
 
@@ -68,26 +68,11 @@ impl ViewArgs {
         self.fail_on.is_some() || self.fail_on_growth.is_some()
     }
 
-    pub fn style(&self) -> Style {
+    fn style(&self) -> Style {
         if self.output.is_some() {
             Style::plain()
         } else {
             Style::of_stdout()
-        }
-    }
-
-    /// Refuses an output file that is one of these traces.
-    pub fn spare(&self, traces: &Traces) -> Result<(), Failure> {
-        match self
-            .output
-            .as_ref()
-            .filter(|output| traces.has_file(output))
-        {
-            Some(output) => Err(Failure::new(format!(
-                "{} is a trace, and -o would overwrite it",
-                output.display()
-            ))),
-            None => Ok(()),
         }
     }
 }
@@ -106,10 +91,15 @@ impl<'a> View<'a> {
                 "this format is not for a terminal; name a file with -o",
             ));
         }
+        if let Some(output) = arguments.output.as_ref().filter(|to| load::is_trace(to)) {
+            let output = output.display();
+            return Err(Failure::new(format!(
+                "{output} is a trace, and -o would overwrite it"
+            )));
+        }
         let read = |path: &PathBuf| {
             let mut traces = Traces::new(vec![path.clone()]);
             traces.refresh(io::stderr().is_terminal())?;
-            arguments.spare(&traces)?;
             if let Some(run) = &arguments.baseline_run {
                 traces.report(Some(run))?;
             }
@@ -126,37 +116,76 @@ impl<'a> View<'a> {
         })
     }
 
-    /// Writes the report on one run, and says whether it passes the gates.
-    pub fn show(self, traces: &mut Traces, run: Option<&str>) -> Result<ExitCode, Failure> {
-        let Self {
-            arguments,
-            baseline,
-        } = self;
-        arguments.spare(traces)?;
-        let analyse = |traces: &mut Traces, run: Option<&str>| {
-            traces.set_redacted(arguments.redact);
-            let mut report = traces.report(run)?;
-            gate::allow(&mut report, &arguments.allow);
-            Ok(report)
+    fn analyse(&self, traces: &mut Traces, run: Option<&str>) -> Result<Report, Failure> {
+        traces.set_redacted(self.arguments.redact);
+        let mut report = traces.report(run)?;
+        gate::allow(&mut report, &self.arguments.allow);
+        Ok(report)
+    }
+
+    pub fn list_runs(self, traces: &mut Traces) -> Result<ExitCode, Failure> {
+        let arguments = self.arguments;
+        if !matches!(arguments.format, Format::Text | Format::Json) {
+            return Err(Failure::new("--list-runs has the formats text and json"));
+        }
+        traces.set_redacted(arguments.redact);
+        warn(&traces.warnings(None));
+        let runs = traces.runs();
+        output::emit(arguments.output.as_deref(), |out| match arguments.format {
+            Format::Json => render::json::write_runs(&runs, out),
+            _ => render::text::write_runs(&runs, &arguments.style(), out),
+        })?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// The run with the most severe error or warning; of equals, the newest. Against a baseline
+    /// there is none, as it would be compared with a run of something else.
+    pub fn worst_run(&self, traces: &mut Traces) -> Option<String> {
+        if self.baseline.is_some() {
+            return None;
+        }
+        let severities = run_ids(traces).into_iter().rev().filter_map(|(id, _)| {
+            let worst = self.analyse(traces, Some(&id)).ok()?.worst()?;
+            (worst > Severity::Note).then_some((worst, id))
+        });
+        Some(severities.max_by_key(|&(worst, _)| worst)?.1)
+    }
+
+    /// The baseline's newest run or, if it holds the run in `report`, the job before that.
+    fn analyse_baseline(&self, traces: &mut Traces, report: &Report) -> Result<Report, Failure> {
+        let (runs, start) = (run_ids(traces), report.run.started_unix_us);
+        let own = runs.iter().position(|&(_, started)| started == start);
+        let (None, Some(own)) = (&self.arguments.baseline_run, own) else {
+            return self.analyse(traces, self.arguments.baseline_run.as_deref());
         };
-        let mut report = analyse(traces, run)?;
-        if let Some(mut traces) = baseline {
-            let named = arguments.baseline_run.clone();
-            let before = analyse_baseline(&mut traces, named, &report, analyse)?;
+        for (id, _) in &runs[own + 1..] {
+            // A process that only asked whether CUDA is there is no job.
+            let earlier = self.analyse(traces, Some(id))?;
+            if earlier.gpus.iter().any(|gpu| gpu.used) || !earlier.findings.is_empty() {
+                return Ok(earlier);
+            }
+        }
+        complain(
+            "gpuwatch: the baseline holds no earlier run, so this run is compared with itself",
+        );
+        self.analyse(traces, Some(&runs[own].0))
+    }
+
+    /// Writes the report on one run, and says whether it passes the gates.
+    pub fn show(mut self, traces: &mut Traces, run: Option<&str>) -> Result<ExitCode, Failure> {
+        let arguments = self.arguments;
+        let mut report = self.analyse(traces, run)?;
+        if let Some(mut traces) = self.baseline.take() {
+            let before = self.analyse_baseline(&mut traces, &report)?;
             report.baseline = Some(compare(&before, &report));
         }
         // The text report has the warnings too, and a terminal need not show them twice.
-        if arguments.format != Format::Text
-            || arguments.output.is_some()
-            || !io::stdout().is_terminal()
-        {
-            report
-                .warnings
-                .iter()
-                .for_each(|warning| complain(&format!("gpuwatch: {warning}")));
+        let on_screen = arguments.output.is_none() && io::stdout().is_terminal();
+        if arguments.format != Format::Text || !on_screen {
+            warn(&report.warnings);
         }
         let style = arguments.style();
-        cli::emit(arguments.output.as_deref(), |out| {
+        output::emit(arguments.output.as_deref(), |out| {
             render::write(arguments.format, &report, &style, out)
         })?;
 
@@ -175,30 +204,13 @@ impl<'a> View<'a> {
     }
 }
 
-/// The baseline's newest run or, where that is the run in `report` itself, the one before it.
-fn analyse_baseline(
-    traces: &mut Traces,
-    named: Option<String>,
-    report: &Report,
-    analyse: impl Fn(&mut Traces, Option<&str>) -> Result<Report, Failure>,
-) -> Result<Report, Failure> {
-    let chosen = analyse(traces, named.as_deref())?;
-    let start = report.run.started_unix_us;
-    if named.is_some() || chosen.run.started_unix_us != start {
-        return Ok(chosen);
-    }
+/// Each run's id, as `--run` takes it, and its start. The newest comes first.
+fn run_ids(traces: &mut Traces) -> Vec<(String, u64)> {
     traces.set_redacted(false);
-    match traces
-        .runs()
-        .into_iter()
-        .find(|run| run.started_unix_us < start)
-    {
-        Some(earlier) => analyse(traces, Some(&earlier.id)),
-        None => {
-            complain(
-                "gpuwatch: the baseline holds no earlier run, so this run is compared with itself",
-            );
-            Ok(chosen)
-        }
-    }
+    let runs = traces.runs().into_iter();
+    runs.map(|run| (run.id, run.started_unix_us)).collect()
+}
+
+fn warn(warnings: &[String]) {
+    load::first_few(warnings).for_each(|warning| complain(&format!("gpuwatch: {warning}")));
 }

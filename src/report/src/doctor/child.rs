@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 
 use super::probe::{self, Probe};
-use crate::library::preload_list;
+use crate::library::{entries, preload_list};
 
 pub struct Children {
     limit: Duration,
@@ -43,13 +43,9 @@ impl fmt::Display for Trouble {
     }
 }
 
-/// The entries of `LD_PRELOAD`, split as the loader splits them.
 pub fn preloads() -> Vec<PathBuf> {
     let list = env::var_os("LD_PRELOAD").unwrap_or_default();
-    let entries = list.as_bytes().split(|byte| b": ".contains(byte));
-    (entries.filter(|entry| !entry.is_empty()))
-        .map(|entry| OsStr::from_bytes(entry).into())
-        .collect()
+    entries(&list).map(PathBuf::from).collect()
 }
 
 pub fn is_gpuwatch(entry: &Path) -> bool {

@@ -10,7 +10,9 @@ use crate::terminal::{self, Ink, Style};
 
 /// The width of the mark and the topic.
 const MARGIN: usize = 24;
+/// Where less than this is left beside them, the text goes below.
 const LEAST_TEXT_WIDTH: usize = 30;
+const NARROW_MARGIN: usize = 6;
 
 pub struct Sheet {
     style: Style,
@@ -33,14 +35,23 @@ impl Sheet {
     }
 
     fn row(&self, ink: Ink, mark: &str, topic: &str, text: impl Display) {
-        let room = |width: usize| width.saturating_sub(MARGIN).max(LEAST_TEXT_WIDTH);
         let (text, mark) = (text.to_string(), format!("{mark:4}"));
-        let text = terminal::clean(&text);
-        let mut margin = format!("{}  {topic:16}  ", self.style.paint(ink, &mark));
-        for line in terminal::wrap(&text, self.style.width.map_or(usize::MAX, room)) {
-            print(format_args!("{margin}{line}"));
-            margin = " ".repeat(MARGIN);
+        let mut lead = format!("{}  {topic:16}  ", self.style.paint(ink, &mark));
+        let (width, mut margin) = (self.width(), MARGIN);
+        if width < MARGIN + LEAST_TEXT_WIDTH {
+            if !topic.is_empty() {
+                print(lead.trim_end());
+            }
+            (margin, lead) = (NARROW_MARGIN, " ".repeat(NARROW_MARGIN));
         }
+        for line in terminal::wrap(&terminal::clean(&text), width - margin) {
+            print(format_args!("{lead}{line}"));
+            lead = " ".repeat(margin);
+        }
+    }
+
+    fn width(&self) -> usize {
+        self.style.width.unwrap_or(usize::MAX)
     }
 
     pub fn ok(&mut self, topic: &str, text: impl Display) {
@@ -78,10 +89,10 @@ impl Sheet {
             (0, warnings) => format!("Recording works here, with {}.", count(warnings, "warning")),
             (failures, _) => format!("{} failed.", count(failures, "check")),
         };
-        print(format_args!(
-            "\n{}",
-            self.style.paint(Ink::Strong, &verdict)
-        ));
+        print("");
+        for line in terminal::wrap(&verdict, self.width()) {
+            print(self.style.paint(Ink::Strong, line));
+        }
         ExitCode::from(u8::from(self.failures > 0))
     }
 }

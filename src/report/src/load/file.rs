@@ -16,6 +16,8 @@ use super::find::Found;
 
 /// How much of a file is looked at to tell whether it is a trace.
 const SNIFF_BYTES: u64 = 64 << 10;
+/// Enough to hold the id on a trace's first line.
+const HEAD_BYTES: u64 = 256;
 /// How many damaged lines of one trace are named.
 const MOST_NAMED: usize = 5;
 
@@ -74,7 +76,9 @@ pub(super) struct Contents {
     pub modified: Option<SystemTime>,
     /// Whether anything in it, or its name, says that it is meant as a trace.
     pub is_trace: bool,
-    pub identity: (u64, u64),
+    identity: (u64, u64),
+    /// Its first bytes, which tell a file that has grown from one that was written over.
+    head: Vec<u8>,
     size: Option<u64>,
     /// Where to go on, in a plain file that is being read.
     offset: u64,
@@ -169,45 +173,20 @@ impl Contents {
         let mut file = open(&found.path)?;
         let about = file.metadata()?;
         let (identity, size) = ((about.dev(), about.ino()), about.len());
-        if self.offset == 0 || self.identity != identity || self.size >= Some(size) {
+        let mut head = vec![0; size.min(HEAD_BYTES) as usize];
+        file.read_exact_at(&mut head, 0)?;
+        // A new time alone says nothing: it is set before a write's data shows, and again on NFS.
+        let same_trace =
+            self.identity == identity && self.size <= Some(size) && head.starts_with(&self.head);
+        if self.offset == 0 || !same_trace {
             *self = Self::default();
         }
-        (self.identity, self.size, self.modified, self.loose_end) =
-            (identity, Some(size), about.modified().ok(), None);
+        (self.identity, self.size, self.head) = (identity, Some(size), head);
+        (self.modified, self.loose_end) = (about.modified().ok(), None);
         if self.offset == 0 {
-            let mut magic = [0; 4];
-            let length = file.read_at(&mut magic, 0)?;
-            let packing = Packing::of(&magic[..length]);
-            let mut start = Vec::new();
-            // Whatever stops this stops the real reading too, and is reported then.
-            let sniffed = packing
-                .unpack(&file)
-                .take(SNIFF_BYTES)
-                .read_to_end(&mut start);
-            let utf_16 = memchr::memmem::find(&start, b"\"\0e\0v\0\"\0").is_some();
-            // A packed file that yields nothing may have been a trace, whatever it is called.
-            let unreadable = sniffed.is_err() && start.is_empty();
-            let expected = found.named
-                || named_as_trace(&found.path)
-                || (utf_16 || unreadable) && found.name.contains(".jsonl");
-            if expected && utf_16 {
-                self.is_trace = true;
-                self.loose_end = Some("is in UTF-16, and traces are in UTF-8: convert it".into());
-                return Ok(());
-            }
-            let plausible = looks_like_trace(&found.path, &start);
-            self.is_trace = expected || plausible && found.name.contains(".jsonl");
-            let damaged =
-                start.first().is_none_or(|&first| first == 0) || named_as_trace(&found.path);
-            if size == 0 || !(plausible || expected && damaged) {
-                self.loose_end = Some(
-                    if size == 0 {
-                        "is empty"
-                    } else {
-                        "is not a gpuwatch trace"
-                    }
-                    .into(),
-                );
+            let packing = Packing::of(&self.head);
+            self.loose_end = self.sniff(found, packing.unpack(&file)).map(String::from);
+            if self.loose_end.is_some() {
                 return Ok(());
             }
             file.rewind()?;
@@ -236,6 +215,28 @@ impl Contents {
             }
         }
         Ok(())
+    }
+
+    /// Decides from its start whether a file is meant as a trace. Returns why it is not to be read.
+    fn sniff(&mut self, found: &Found, source: impl Read) -> Option<&'static str> {
+        let mut start = Vec::new();
+        // Whatever stops this stops the real reading too, and is reported then.
+        let sniffed = source.take(SNIFF_BYTES).read_to_end(&mut start);
+        let utf_16 = memchr::memmem::find(&start, b"\"\0e\0v\0\"\0").is_some();
+        // A packed file that yields nothing may have been a trace, whatever it is called.
+        let unreadable = sniffed.is_err() && start.is_empty();
+        let (json_lines, named_so) = (found.name.contains(".jsonl"), named_as_trace(&found.path));
+        let expected = found.named || named_so || (utf_16 || unreadable) && json_lines;
+        let plausible = looks_like_trace(&found.path, &start);
+        let damaged = start.first().is_none_or(|&first| first == 0) || named_so;
+        self.is_trace = expected || plausible && json_lines;
+        if expected && utf_16 {
+            Some("is in UTF-16, and traces are in UTF-8: convert it")
+        } else if self.size == Some(0) {
+            Some("is empty")
+        } else {
+            (!(plausible || expected && damaged)).then_some("is not a gpuwatch trace")
+        }
     }
 
     fn read(&mut self, source: impl Read, shared: &Arc<Shared>) -> io::Result<()> {

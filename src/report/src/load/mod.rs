@@ -4,10 +4,10 @@ mod decode;
 mod file;
 mod find;
 mod machine;
+mod warning;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -19,19 +19,12 @@ use crate::Failure;
 use file::{Contents, Part};
 use find::Found;
 use machine::Machine;
+use warning::Warning;
+pub use warning::first_few;
 
 /// Each has one file open at a time.
 const MOST_THREADS: usize = 16;
-const MOST_WARNINGS: usize = 50;
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
-
-/// Trouble with one file.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Warning {
-    pub file: String,
-    /// Completes a sentence that starts with the file's name and a colon.
-    pub problem: String,
-}
 
 /// The traces under some paths, as far as they have been read.
 pub struct Traces {
@@ -128,16 +121,6 @@ impl Traces {
         }
     }
 
-    /// Whether a path leads to one of the traces.
-    pub fn has_file(&self, path: &Path) -> bool {
-        let identity = std::fs::metadata(path).map(|about| (about.dev(), about.ino()));
-        identity.is_ok_and(|identity| {
-            self.files
-                .iter()
-                .any(|(_, file)| file.identity == identity && !file.parts.is_empty())
-        })
-    }
-
     /// One part for each trace: of copies, the longest.
     fn kept(&self) -> Vec<Kept<'_>> {
         let mut by_id: BTreeMap<_, Kept> = BTreeMap::new();
@@ -175,8 +158,13 @@ impl Traces {
         by_id.into_values().collect()
     }
 
+    /// Whether a traced process of this machine was alive at the last refresh.
+    pub fn any_alive(&self) -> bool {
+        (self.kept().iter()).any(|kept| kept.part.observed.alive == Some(true))
+    }
+
     /// The traces, as the analysis takes them.
-    pub fn inputs(&self) -> Vec<Input<'_>> {
+    fn inputs(&self) -> Vec<Input<'_>> {
         let input = |kept: Kept<'_>| Observed {
             cut: kept.part.ends_damaged || kept.loose_end.is_some(),
             ..kept.part.observed
@@ -204,17 +192,13 @@ impl Traces {
     pub fn report(&self, run: Option<&str>) -> Result<Report, Failure> {
         let analysed = gpuwatch_analysis::analyse(&self.inputs(), run, &self.machine);
         let mut report = analysed.map_err(|error| Failure::new(error.to_string()))?;
-        let mut warnings = self.warnings(Some(&report));
-        if self.machine.redacts {
-            redact(&mut warnings);
-        }
-        report.coverage.complete &= warnings.is_empty();
-        report.warnings = sentences(&warnings);
+        report.warnings = self.warnings(Some(&report));
+        report.coverage.complete &= report.warnings.is_empty();
         Ok(report)
     }
 
     /// Trouble with a report's traces, and with files whose run is not known.
-    pub fn warnings(&self, report: Option<&Report>) -> Vec<Warning> {
+    pub fn warnings(&self, report: Option<&Report>) -> Vec<String> {
         let processes = || report.iter().flat_map(|report| &report.processes);
         let in_run: HashSet<&str> = processes()
             .map(|process| process.trace_id.as_str())
@@ -261,7 +245,11 @@ impl Traces {
                     .for_each(|problem| add(found, problem));
             }
         }
-        all
+        if self.machine.redacts {
+            warning::redact(&mut all);
+        }
+        let sentence = |Warning { file, problem }| format!("{file}: {problem}");
+        all.into_iter().map(sentence).collect()
     }
 
     fn nothing_found(&self) -> Failure {
@@ -282,7 +270,7 @@ impl Traces {
             )),
             false => Failure {
                 message: format!("no readable trace in {names}"),
-                hints: sentences(&self.warnings(None)),
+                hints: first_few(&self.warnings(None)).collect(),
             },
         };
         failure.hints.extend(
@@ -331,30 +319,16 @@ fn read_and_observe(
     }
 }
 
-/// Numbers the files, and drops the reasons in brackets, which can quote a line.
-fn redact(warnings: &mut [Warning]) {
-    let mut numbers = HashMap::new();
-    for Warning { file, problem } in warnings {
-        let next = numbers.len() + 1;
-        *file = format!("file {}", numbers.entry(file.clone()).or_insert(next));
-        if let Some(start) = problem.find(" (") {
-            let end = problem.rfind(')').filter(|&end| end > start);
-            problem.replace_range(start..end.map_or(problem.len(), |end| end + 1), "");
-        }
+/// Whether a path leads to a trace, readable or not.
+pub fn is_trace(path: &Path) -> bool {
+    let found = Found {
+        path: path.to_owned(),
+        name: path.display().to_string(),
+        named: false,
+    };
+    let mut contents = Contents::default();
+    if path.is_file() {
+        contents.update(&found, &Shared::new(1));
     }
-}
-
-/// Warnings as the report has them, capped in number.
-pub fn sentences(warnings: &[Warning]) -> Vec<String> {
-    let shown = warnings
-        .iter()
-        .take(MOST_WARNINGS)
-        .map(|warning| format!("{}: {}", warning.file, warning.problem));
-    let more = warnings
-        .len()
-        .checked_sub(MOST_WARNINGS)
-        .filter(|&more| more > 0);
-    shown
-        .chain(more.map(|more| format!("and {}", count(more, "more warning"))))
-        .collect()
+    contents.is_trace
 }

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use gpuwatch_analysis::words::{self, bytes, count};
 use gpuwatch_analysis::{Report, Site, Standing, Verdict};
 
-use super::sheet::{self, Table, figures, text};
-use super::text::page::Align;
+use super::changes::Changes;
+use super::sheet;
+use super::table::{Align, Table, figures, text};
 use crate::terminal::clean;
 
 /// Forges limit a comment to some 65,000 characters.
@@ -32,7 +33,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         list(&[hang.summary.clone(), hang.mapping.clone()], out)?;
     }
     if let Some(comparison) = &report.baseline {
-        let changes = sheet::changes(report, comparison, 16);
+        let changes = Changes::new(report, comparison, 16);
         writeln!(
             out,
             "\n### Against the baseline\n\n{}",
@@ -166,30 +167,21 @@ fn table(table: &Table, out: &mut dyn Write) -> io::Result<()> {
     if table.rows.is_empty() {
         return Ok(());
     }
-    let line = |cells: Vec<&str>| format!("| {} |", cells.join(" | "));
+    let line = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
+    let titles = table.columns.iter().map(|column| column.title.into());
+    let rules = table.columns.iter().map(|column| match column.align {
+        Align::Left => "---".into(),
+        Align::Right => "--:".into(),
+    });
     writeln!(
         out,
-        "\n{}",
-        line(table.columns.iter().map(|column| column.title).collect())
-    )?;
-    writeln!(
-        out,
-        "{}",
-        line(
-            table
-                .columns
-                .iter()
-                .map(|column| if column.align == Align::Right {
-                    "--:"
-                } else {
-                    "---"
-                })
-                .collect()
-        )
+        "\n{}\n{}",
+        line(titles.collect()),
+        line(rules.collect())
     )?;
     for row in table.rows.iter().take(MOST_ROWS) {
-        let cells: Vec<String> = row.iter().map(|cell| prose(cell)).collect();
-        writeln!(out, "{}", line(cells.iter().map(String::as_str).collect()))?;
+        let cells = row.iter().map(|cell| prose(cell));
+        writeln!(out, "{}", line(cells.collect()))?;
     }
     match table.rows.len().saturating_sub(MOST_ROWS) {
         0 => Ok(()),

@@ -1,12 +1,14 @@
 //! Views of a [`Report`]. None has rules of its own.
 
+mod changes;
 pub(crate) mod history;
 mod html;
-pub mod json;
+pub(crate) mod json;
 mod markdown;
 mod perfetto;
 pub(crate) mod sheet;
-pub mod text;
+pub(crate) mod table;
+pub(crate) mod text;
 
 use std::io::{self, Write};
 

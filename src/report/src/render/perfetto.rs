@@ -5,10 +5,11 @@
 
 use std::io::{self, Write};
 
-use gpuwatch_analysis::{Frame, Report, Stack};
+use gpuwatch_analysis::{End, Frame, Report, Stack};
 use serde_json::{Value, json};
 
 use super::history::{self, Stacked, Step};
+use super::json::Escaping;
 use super::sheet;
 
 const FINDINGS: usize = 1;
@@ -96,34 +97,41 @@ fn frames(stack: Option<&Stack>) -> Option<Vec<String>> {
     )
 }
 
+/// One event for each mistake, however many GPUs it hit: Perfetto nests the events of one instant,
+/// and drops those past a depth of 512.
+fn findings(events: &mut Events, report: &Report) -> io::Result<()> {
+    events.track(FINDINGS, "findings")?;
+    for verdict in &report.verdicts {
+        let lead = report.lead(verdict);
+        let all = || verdict.findings.iter().map(|&each| &report.findings[each]);
+        let gpus = all().filter_map(|each| Some(&report.gpus[each.gpu_index?].full_label));
+        let bytes = all()
+            .filter_map(|each| each.bytes)
+            .reduce(u64::saturating_add);
+        let args = json!({
+            "summary": verdict.summary, "cause": lead.cause, "gpus": Vec::from_iter(gpus),
+            "bytes": bytes, "site": lead.site.as_ref().map(ToString::to_string),
+            "fix": lead.fix, "stack": frames(lead.evidence.stack.as_deref()),
+        });
+        let name = format!("{}[{}]", lead.severity, lead.id);
+        let at = lead.at_us.unwrap_or(report.run.duration_us);
+        events.instant(FINDINGS, "finding", &name, at, args)?;
+    }
+    for gap in sheet::gaps(report) {
+        events.instant(FINDINGS, "gap", "gap", 0, json!({"summary": gap}))?;
+    }
+    Ok(())
+}
+
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    let about =
-        json!({"gpuwatch": report.version, "run": report.run.id, "gaps": sheet::gaps(report)});
-    write!(
-        out,
-        r#"{{"displayTimeUnit":"ms","otherData":{about},"traceEvents":["#
-    )?;
+    let out = &mut Escaping(out);
+    write!(out, r#"{{"traceEvents":["#)?;
     let mut events = Events { out, separator: "" };
     let gpu_track = |gpu: usize| FINDINGS + 1 + gpu;
     let process_track = |process: usize| gpu_track(report.gpus.len()) + process;
     let gpu_name = |gpu: Option<usize>| gpu.map(|gpu| &report.gpus[gpu].full_label);
 
-    events.track(FINDINGS, "findings")?;
-    for finding in &report.findings {
-        let args = json!({
-            "summary": finding.summary, "cause": finding.cause, "gpu": gpu_name(finding.gpu_index),
-            "bytes": finding.bytes, "site": finding.site.as_ref().map(ToString::to_string),
-            "fix": finding.fix, "stack": frames(finding.evidence.stack.as_deref()),
-        });
-        let name = format!("{}[{}]", finding.severity, finding.id);
-        events.instant(
-            FINDINGS,
-            "finding",
-            &name,
-            finding.at_us.unwrap_or(report.run.duration_us),
-            args,
-        )?;
-    }
+    findings(&mut events, report)?;
 
     for (index, users) in history::users(report)
         .iter()
@@ -151,6 +159,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
                 let end = used
                     .timeline
                     .last()
+                    .filter(|_| process.end != End::Running)
                     .map(|point| (point.at_us.max(process.end_us), 0));
                 events.counter(
                     own,
@@ -195,5 +204,6 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             args,
         )?;
     }
-    writeln!(events.out, "\n]}}")
+    let about = json!({"gpuwatch": report.version, "run": report.run.id});
+    writeln!(events.out, "\n],\"metadata\":{about}}}")
 }

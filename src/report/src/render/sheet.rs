@@ -2,88 +2,106 @@
 
 use gpuwatch_analysis::words::{bytes, count, date, duration, grouped, signal};
 use gpuwatch_analysis::{
-    Comparison, End, Finding, FindingId, Mistake, Outcome, Process, Report, Severity, Site,
-    SiteChange, SiteUse, Stack,
+    End, Finding, FindingId, Outcome, Process, Report, Severity, Site, SiteUse, Stack,
 };
 
-use super::text::page::{Column, Page};
-use crate::terminal::Ink;
+use super::table::{Table, figures, text};
+use crate::gate;
 
-const NO_LINE: &str = "(no line)";
+pub const NO_LINE: &str = "(no line)";
 
-pub struct Table {
-    pub columns: Vec<Column>,
-    pub rows: Vec<Vec<String>>,
+/// How a run with no error or warning stands. Only a whole, sound one is `Finished`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Calm {
+    /// It has problems, and `--allow` has made notes of them.
+    Accepted,
+    NoGpu,
+    FailedWithGaps,
+    Failed,
+    Gaps,
+    EndUnknown,
+    Running,
+    Finished,
 }
 
-impl Table {
-    pub fn lay_out(self, page: &mut Page) {
-        if !self.rows.is_empty() {
-            page.gap();
-            let rows: Vec<_> = self.rows.into_iter().map(|row| (row, Ink::Plain)).collect();
-            page.table(&self.columns, &rows);
-        }
+impl Calm {
+    pub fn of(report: &Report) -> Option<Self> {
+        Some(match (report.run.outcome, report.coverage.complete) {
+            _ if report.worst() > Some(Severity::Note) => return None,
+            _ if gate::has_accepted(report) => Self::Accepted,
+            _ if report.gpus.iter().all(|gpu| !gpu.used) => Self::NoGpu,
+            (Outcome::Failed, false) => Self::FailedWithGaps,
+            (Outcome::Failed, true) => Self::Failed,
+            (_, false) => Self::Gaps,
+            (Outcome::Unknown, true) => Self::EndUnknown,
+            (Outcome::Running, true) => Self::Running,
+            (Outcome::Finished, true) => Self::Finished,
+        })
     }
 }
 
-pub fn text(title: &'static str) -> Column {
-    Column::left(title, 0)
-}
-
-pub fn figures(title: &'static str) -> Column {
-    Column::right(title, 0)
-}
-
-/// Such as "1 error, 2 warnings". Part of a job never gets a clean bill of health.
+/// Such as "1 error, 2 warnings".
 pub fn headline(report: &Report) -> String {
     let tally = Severity::ALL.iter().rev().filter_map(|&severity| {
-        let verdicts = report
-            .verdicts
-            .iter()
-            .filter(|verdict| report.lead(verdict).severity == severity);
-        Some(verdicts.count())
-            .filter(|&found| found > 0)
-            .map(|found| count(found, severity.as_str()))
+        let leads = report.verdicts.iter().map(|verdict| report.lead(verdict));
+        let found = leads.filter(|lead| lead.severity == severity).count();
+        (found > 0).then(|| count(found, severity.as_str()))
     });
     let tally = tally.collect::<Vec<_>>().join(", ");
-    let clean = match (report.coverage.complete, report.run.outcome) {
-        _ if report.worst() > Some(Severity::Note) => return tally,
-        _ if report.gpus.iter().all(|gpu| !gpu.used) => {
-            "No traced process opened a context on a GPU"
-        }
-        (false, _) | (_, Outcome::Unknown) => "No problem found in the part that was recorded",
-        (true, Outcome::Running) if report.hang.is_some() => {
+    let calm = match Calm::of(report) {
+        None => return tally,
+        Some(Calm::Accepted) => "Each problem found is accepted by --allow",
+        Some(Calm::NoGpu) => "No traced process opened a context on a GPU",
+        Some(Calm::FailedWithGaps) => "The job failed, and the traces have gaps that may hide why",
+        Some(Calm::Failed) => "The job failed, but no problem with its memory was found",
+        Some(Calm::Gaps | Calm::EndUnknown) => "No problem found in the part that was recorded",
+        Some(Calm::Running) if report.hang.is_some() => {
             "The job is waiting; no problem with its memory was found"
         }
-        (true, Outcome::Running) => "No problem found so far",
-        (true, Outcome::Failed) => "The job failed, but no problem with its memory was found",
-        (true, Outcome::Finished) => "No problem found",
+        Some(Calm::Running) => "No problem found so far",
+        Some(Calm::Finished) => "No problem found",
     };
     if tally.is_empty() {
-        clean.to_owned()
+        calm.to_owned()
     } else {
-        format!("{clean} ({tally})")
+        format!("{calm} ({tally})")
     }
 }
 
-/// What ran, where, when and how it ended, in a few words each.
-pub fn facts(report: &Report) -> Vec<String> {
-    let (run, traced) = (&report.run, report.coverage.ranks_traced);
-    let who = match run.world_size {
-        Some(world) if world as usize != traced => {
-            format!("{traced} of {}", count(world as usize, "rank"))
+/// The processes of the last attempt.
+pub fn current(report: &Report) -> impl Iterator<Item = &Process> + Clone {
+    let last = report.run.attempts.len() as u32;
+    (report.processes.iter())
+        .filter(move |process| process.attempt.is_none_or(|attempt| attempt == last))
+}
+
+/// Such as "4 ranks on 4 GPUs of 2 nodes".
+pub fn extent(report: &Report) -> String {
+    let traced = report.coverage.ranks_traced;
+    let who = match report.run.world_size.map(|world| world as usize) {
+        _ if traced == 0 => count(current(report).count(), "process"),
+        Some(world) if world > traced => {
+            format!("{} of {}", grouped(traced as u64), count(world, "rank"))
         }
-        _ if traced > 0 => count(traced, "rank"),
-        _ => count(run.processes, "process"),
+        _ => count(traced, "rank"),
     };
     let gpus = count(report.gpus.iter().filter(|gpu| gpu.used).count(), "GPU");
+    match report.run.nodes {
+        0 | 1 => format!("{who} on {gpus}"),
+        nodes => format!("{who} on {gpus} of {}", count(nodes, "node")),
+    }
+}
+
+/// What ran where, how it ended, when it began and its id, in a few words each.
+pub fn facts(report: &Report) -> [String; 4] {
+    let run = &report.run;
     let place = match report
         .processes
         .first()
-        .and_then(|process| process.host.clone())
+        .and_then(|first| first.host.as_ref())
     {
-        Some(host) if run.nodes == 1 => host,
-        _ => count(run.nodes, "node"),
+        Some(host) if run.nodes == 1 => format!("{} of {host}", extent(report)),
+        _ => extent(report),
     };
     let length = duration(run.duration_us);
     let outcome = match run.outcome {
@@ -91,12 +109,22 @@ pub fn facts(report: &Report) -> Vec<String> {
         Outcome::Unknown => format!("last seen after {length}"),
         ended => format!("{ended} after {length}"),
     };
-    vec![
-        format!("{who} on {gpus} of {place}"),
-        outcome,
-        date(run.started_unix_us),
-        format!("run {}", run.id),
-    ]
+    let id = format!("run {}", run.id);
+    [place, outcome, date(run.started_unix_us), id]
+}
+
+/// For each of the report's GPUs: the severity of its worst error or warning.
+pub fn gpu_severities(report: &Report) -> Vec<Option<Severity>> {
+    let mut worst = vec![None; report.gpus.len()];
+    for finding in &report.findings {
+        if let Some(gpu) = finding
+            .gpu_index
+            .filter(|_| finding.severity > Severity::Note)
+        {
+            worst[gpu] = worst[gpu].max(Some(finding.severity));
+        }
+    }
+    worst
 }
 
 /// Each attempt's end, if there are several.
@@ -112,12 +140,12 @@ pub fn attempts(report: &Report) -> Vec<String> {
 
 /// What was not seen or could not be read.
 pub fn gaps(report: &Report) -> Vec<String> {
-    const MOST: usize = 10;
-    let mut gaps = report.coverage.gaps.clone();
-    gaps.extend(report.warnings.iter().take(MOST).cloned());
-    let rest = report.warnings.len().saturating_sub(MOST);
-    gaps.extend((rest > 0).then(|| format!("{} in the JSON report", count(rest, "more warning"))));
-    gaps
+    const MOST: usize = 8;
+    let all = report.coverage.gaps.iter().chain(&report.warnings);
+    let rest = all.clone().count().saturating_sub(MOST);
+    let rest =
+        (rest > 0).then(|| format!("and {}; --format json lists them", count(rest, "more gap")));
+    all.take(MOST).cloned().chain(rest).collect()
 }
 
 pub fn other_runs(report: &Report) -> Option<String> {
@@ -192,7 +220,10 @@ pub fn ledger_title(report: &Report, finding: &Finding) -> String {
     let size = size
         .map(|total| format!(" ({})", bytes(total)))
         .unwrap_or_default();
-    format!("{gpu}{size} at the refusal")
+    match finding.id {
+        FindingId::ContextFailed => format!("{gpu} when the context was refused{size}"),
+        _ => format!("{gpu} at the refusal{size}"),
+    }
 }
 
 pub fn sites(report: &Report, most: usize) -> Table {
@@ -231,149 +262,4 @@ pub fn change(before: u64, after: u64) -> String {
         std::cmp::Ordering::Greater => format!("+{}", bytes(after - before)),
         std::cmp::Ordering::Less => format!("-{}", bytes(before - after)),
     }
-}
-
-/// A comparison with a baseline, as sentences and tables.
-pub struct Changes {
-    pub remarks: Vec<String>,
-    pub tables: Vec<Table>,
-}
-
-pub fn changes(report: &Report, comparison: &Comparison, most: usize) -> Changes {
-    let Comparison {
-        run,
-        complete,
-        new,
-        gone,
-        unchanged,
-        gpus,
-        sites,
-    } = comparison;
-    let mut remarks = vec![format!(
-        "Compared with run {} of {}: {}, {} gone, {} unchanged.",
-        run.id,
-        date(run.started_unix_us),
-        count(new.len(), "new finding"),
-        gone.len(),
-        unchanged.len(),
-    )];
-    for (name, outcome, complete) in [
-        ("The baseline", run.outcome, *complete),
-        ("This run", report.run.outcome, report.coverage.complete),
-    ] {
-        if outcome != Outcome::Finished {
-            remarks.push(format!(
-                "{name} did not finish, so its peaks may fall short of a whole run's."
-            ));
-        }
-        if !complete {
-            remarks.push(format!(
-                "{name} was recorded only in part, so findings may be missing from it."
-            ));
-        }
-    }
-    // A stray that only changed its line or its cause has won nothing back.
-    let cost = |list: &[Mistake]| {
-        let strays = list
-            .iter()
-            .filter(|mistake| mistake.id == FindingId::StrayContext);
-        strays
-            .filter_map(|mistake| mistake.bytes)
-            .fold(0, u64::saturating_add)
-    };
-    let won = cost(gone).saturating_sub(cost(new));
-    if won > 0 && report.coverage.complete {
-        remarks.push(format!(
-            "About {} won back from stray contexts and their memory.",
-            bytes(won)
-        ));
-    }
-
-    let mistakes = [("new", new), ("gone", gone), ("unchanged", unchanged)]
-        .into_iter()
-        .flat_map(|(state, list)| {
-            list.iter().map(move |mistake| {
-                let name = format!("{}[{}]", mistake.severity, mistake.id);
-                vec![
-                    state.to_owned(),
-                    name,
-                    site_name(mistake.site.as_ref()),
-                    mistake.summary.clone(),
-                ]
-            })
-        });
-    let mut gpus = Vec::from_iter(gpus);
-    if gpus.len() > most {
-        remarks.push(format!(
-            "Of {}, the {most} that changed most are listed.",
-            count(gpus.len(), "GPU")
-        ));
-        gpus.sort_by_key(|gpu| {
-            std::cmp::Reverse(
-                gpu.before_bytes
-                    .unwrap_or(0)
-                    .abs_diff(gpu.after_bytes.unwrap_or(0)),
-            )
-        });
-    }
-    let peaks = gpus.into_iter().take(most).map(|gpu| {
-        let peak = |peak: Option<u64>| peak.map_or("unused".to_owned(), bytes);
-        let difference = change(gpu.before_bytes.unwrap_or(0), gpu.after_bytes.unwrap_or(0));
-        vec![
-            gpu.label.clone(),
-            peak(gpu.before_bytes),
-            peak(gpu.after_bytes),
-            difference,
-        ]
-    });
-    let moved = |line: &SiteChange| line.before_bytes.abs_diff(line.after_bytes);
-    let least = sites.first().map_or(0, moved) / 100;
-    let notable = sites.iter().filter(|line| moved(line) >= least);
-    let lines = notable.take(most).map(|line| {
-        let name = match (&line.site, &line.before_site) {
-            (
-                Some(own),
-                Some(Site {
-                    line: Some(old), ..
-                }),
-            ) if own.line != Some(*old) => format!("{} (was line {old})", own.brief()),
-            (None, Some(old)) => format!("{} (baseline)", old.brief()),
-            (None, None) => format!("{NO_LINE}, such as the backward pass"),
-            (own, _) => site_name(own.as_ref()),
-        };
-        vec![
-            name,
-            bytes(line.before_bytes),
-            bytes(line.after_bytes),
-            change(line.before_bytes, line.after_bytes),
-        ]
-    });
-    let sizes = |title| {
-        vec![
-            text(title),
-            Column::right("Baseline", 2),
-            Column::right("This run", 1),
-            figures("Change"),
-        ]
-    };
-    let tables = vec![
-        Table {
-            columns: vec![
-                text("State"),
-                text("Finding"),
-                text("Site"),
-                Column::left("Summary", 1),
-            ],
-            rows: mistakes.collect(),
-        },
-        Table {
-            columns: sizes("Peak allocated"),
-            rows: peaks.collect(),
-        },
-        Table {
-            columns: sizes("Held at the peaks, all processes"),
-            rows: lines.collect(),
-        },
-    ];
-    Changes { remarks, tables }
 }

@@ -8,14 +8,14 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant, UNIX_EPOCH};
-use std::{env, fs, thread};
+use std::{env, fs, panic, thread};
 
 use gpuwatch_analysis::words::date;
 
 use crate::load::Traces;
 use crate::terminal::complain;
 use crate::view::{View, ViewArgs};
-use crate::{Failure, library};
+use crate::{Failure, library, output};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -67,6 +67,10 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
         ))
     })?;
 
+    if let Some(file) = &arguments.view.output {
+        output::check_writable(file).inspect_err(|_| drop(fs::remove_dir(&directory)))?;
+    }
+
     let mut command = Command::new(&arguments.command[0]);
     let preloads = library::preload_list(&library, &env::var_os("LD_PRELOAD").unwrap_or_default());
     command
@@ -94,17 +98,26 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
     };
 
     let verdict = if nothing_recorded {
-        Err(Failure::new(
-            "no report: no process used CUDA with the recorder loaded and on",
-        ))
+        complain("gpuwatch: no report: no process used CUDA with the recorder loaded and on");
+        None
     } else {
-        report(view, &directory)
+        // Not even a fault of ours may change the job's status.
+        let made = panic::catch_unwind(panic::AssertUnwindSafe(|| report(view, &directory)));
+        let verdict = made
+            .ok()
+            .and_then(|made| made.inspect_err(Failure::complain).ok());
+        complain(&format!(
+            "gpuwatch: the traces are in {}",
+            directory.display()
+        ));
+        verdict
     };
-    let gate = verdict.unwrap_or_else(|failure| {
-        complain(&format!("gpuwatch: {}", failure.message));
-        // A gate that saw nothing must not pass.
-        ExitCode::from(if arguments.view.has_gate() { 2 } else { 0 })
-    });
+    // A gate that saw nothing must not pass.
+    let gate = verdict.unwrap_or(ExitCode::from(if arguments.view.has_gate() {
+        2
+    } else {
+        0
+    }));
     Ok(if status.success() {
         gate
     } else {
@@ -113,7 +126,10 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
 }
 
 fn fresh_directory(parent: &Path) -> io::Result<PathBuf> {
-    fs::create_dir_all(parent)?;
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(parent)?;
     let now = date(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
     let stamp = now
         .trim_end_matches(" UTC")
@@ -138,22 +154,25 @@ fn report(view: View, directory: &Path) -> Result<ExitCode, Failure> {
     let mut traces = Traces::new(vec![directory.to_owned()]);
     traces.refresh(io::stderr().is_terminal())?;
     let start = Instant::now();
-    while start.elapsed() < LINGER
-        && traces
-            .inputs()
-            .iter()
-            .any(|input| input.observed.alive == Some(true))
-    {
+    while start.elapsed() < LINGER && traces.any_alive() {
         thread::sleep(LINGER / 20);
         traces.refresh(false)?;
     }
     if io::stdout().is_terminal() {
         complain("");
     }
-    let status = view.show(&mut traces, None)?;
+    let runs = traces.runs().len();
+    if runs < 2 {
+        return view.show(&mut traces, None);
+    }
+    // A script can start one job after another, and a sound last one must not hide the rest.
+    let worst = view.worst_run(&mut traces);
+    let which = match worst {
+        Some(_) => "the one with the worst finding",
+        None => "the last job",
+    };
     complain(&format!(
-        "gpuwatch: the traces are in {}",
-        directory.display()
+        "gpuwatch: the command made {runs} runs; this report is on {which}"
     ));
-    Ok(status)
+    view.show(&mut traces, worst.as_deref())
 }

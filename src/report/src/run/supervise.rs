@@ -12,15 +12,15 @@ use std::{fs, io, mem, ptr, thread};
 
 use libc::c_int;
 
-const PASSED_ON: [c_int; 7] = [
-    libc::SIGHUP,
-    libc::SIGINT,
-    libc::SIGQUIT,
-    libc::SIGTERM,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-    libc::SIGALRM,
-];
+/// The signals that one process sends another, and that would end this one without the job.
+fn passed_on() -> impl Iterator<Item = c_int> {
+    use libc::{SIGABRT, SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM};
+    use libc::{SIGUSR1, SIGUSR2, SIGXCPU};
+    let named = [
+        SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGXCPU, SIGPWR,
+    ];
+    named.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+}
 
 /// `timeout` and schedulers signal one process after another. This is how long they get for it.
 const SWEEP: Duration = Duration::from_millis(100);
@@ -66,7 +66,9 @@ impl Witness {
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        spawn_with_mask(&mut cat, set_of(PASSED_ON)).ok().map(Self)
+        spawn_with_mask(&mut cat, set_of(passed_on()))
+            .ok()
+            .map(Self)
     }
 
     /// The signals that it has been sent: bit 0 is signal 1.
@@ -105,7 +107,7 @@ fn take(set: &libc::sigset_t, wait: bool) -> Option<(c_int, bool)> {
 pub fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
     // SAFETY: this sets no handler. An inherited `SIG_IGN` would discard the job's status.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
-    let watched = set_of(PASSED_ON.into_iter().chain([libc::SIGCHLD]));
+    let watched = set_of(passed_on().chain([libc::SIGCHLD]));
     let before = mask(libc::SIG_BLOCK, &watched);
     let status = spawn_with_mask(command, before).and_then(|job| relay(job, &watched));
     // What ended the job must not end the report too. A later Ctrl-C does.
@@ -126,7 +128,7 @@ fn relay(mut job: Child, watched: &libc::sigset_t) -> io::Result<ExitStatus> {
         };
         thread::sleep(SWEEP);
         let mut signals = vec![first];
-        signals.extend(std::iter::from_fn(|| take(&set_of(PASSED_ON), false)));
+        signals.extend(std::iter::from_fn(|| take(&set_of(passed_on()), false)));
         // A witness cannot forget a signal, so a new one takes over.
         let last = mem::replace(&mut witness, Witness::start());
         let seen = last.and_then(|last| last.pending()).unwrap_or(0);

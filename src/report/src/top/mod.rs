@@ -13,7 +13,7 @@ use gpuwatch_analysis::Report;
 use crate::load::Traces;
 use crate::render::text::page::Page;
 use crate::terminal::{Ink, Style};
-use crate::{Failure, cli};
+use crate::{Failure, output};
 use window::{Window, Wish};
 
 pub const EXAMPLES: &str = "\
@@ -64,7 +64,7 @@ pub fn top(arguments: &TopArgs) -> Result<ExitCode, Failure> {
     } else {
         let mut page = Page::new(Style::of_stdout());
         screen::write(&mut page, &first?);
-        cli::emit(None, |out| out.write_all(page.text.as_bytes()))?;
+        output::emit(None, |out| out.write_all(page.text.as_bytes()))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -6,9 +6,10 @@ use gpuwatch_analysis::words::{bytes, count};
 use gpuwatch_analysis::{End, Gpu, Outcome, Process, ProcessGpu, Report, Standing};
 
 use crate::render::history;
-use crate::render::sheet::{self, Table, figures, text};
-use crate::render::text::page::{Column, Page, bar};
-use crate::render::text::verdicts::ink;
+use crate::render::sheet;
+use crate::render::table::{Column, Table, figures, text};
+use crate::render::text::page::{Page, bar};
+use crate::render::text::verdicts;
 use crate::terminal::Ink;
 
 const MOST_GPUS: usize = 32;
@@ -24,22 +25,17 @@ pub fn say(page: &mut Page, text: &str, ink: Ink) {
 }
 
 pub fn write(page: &mut Page, report: &Report) {
-    let facts = sheet::facts(report);
+    let [extent, outcome, ..] = sheet::facts(report);
     page.sentence(
         ("gpuwatch top  ", Ink::Strong),
-        (&format!("{}, {}", facts[1], facts[0]), Ink::Plain),
+        (&format!("{outcome}, {extent}"), Ink::Plain),
         2,
     );
     say(page, &sheet::headline(report), Ink::Plain);
     page.gap();
     for verdict in &report.verdicts {
         let lead = report.lead(verdict);
-        let tag = format!("{}[{}]: ", lead.severity, lead.id);
-        page.sentence(
-            (&tag, ink(lead.severity)),
-            (&verdict.summary, Ink::Strong),
-            2,
-        );
+        verdicts::headline(page, lead, verdict);
         lead.site.iter().for_each(|site| page.site(2, site));
     }
     report
@@ -47,7 +43,7 @@ pub fn write(page: &mut Page, report: &Report) {
         .iter()
         .for_each(|hang| page.sentence(("waiting: ", Ink::Note), (&hang.summary, Ink::Strong), 2));
     gpus(page, report);
-    sites(report).lay_out(page);
+    page.plain_table(sites(report));
     page.gap();
     for gap in sheet::gaps(report)
         .into_iter()
@@ -65,13 +61,7 @@ fn gpus(page: &mut Page, report: &Report) {
         .collect();
     let left_out = all.len().saturating_sub(MOST_GPUS);
     if left_out > 0 {
-        let mut worst = vec![None; report.gpus.len()];
-        for finding in &report.findings {
-            finding
-                .gpu_index
-                .into_iter()
-                .for_each(|gpu| worst[gpu] = worst[gpu].max(Some(finding.severity)));
-        }
+        let worst = sheet::gpu_severities(report);
         all.sort_by_key(|&(gpu, _)| Reverse((worst[gpu], report.gpus[gpu].peak_bytes)));
     }
     let (mut levels, mut rows) = (Vec::new(), Vec::new());
@@ -101,7 +91,7 @@ fn gpus(page: &mut Page, report: &Report) {
     if levels.is_empty() {
         return;
     }
-    Table {
+    page.plain_table(Table {
         columns: vec![
             text(""),
             Column::left("", 2),
@@ -109,8 +99,7 @@ fn gpus(page: &mut Page, report: &Report) {
             Column::left("", 1),
         ],
         rows: levels,
-    }
-    .lay_out(page);
+    });
     if left_out > 0 {
         say(
             page,
@@ -177,7 +166,10 @@ fn row(report: &Report, gpu: &Gpu, (process, used): User) -> (Vec<String>, Ink) 
         used.context_bytes
             .map(|size| format!("~{}", bytes(size)))
             .unwrap_or_default(),
-        sheet::change(earlier.map_or(0, |point| point.live), used.live_bytes),
+        match process.end {
+            End::Running => sheet::change(earlier.map_or(0, |point| point.live), used.live_bytes),
+            _ => String::new(),
+        },
         sheet::process_state(process),
         process
             .last_site

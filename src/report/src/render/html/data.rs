@@ -2,14 +2,15 @@
 
 use gpuwatch_analysis::words::{self, bytes};
 use gpuwatch_analysis::{
-    Finding, Holder, Ledger, MarkKind, Outcome, Process, Report, RowKind, Severity, Site, Verdict,
+    Finding, Holder, Ledger, MarkKind, Process, Report, RowKind, Severity, Site, Verdict,
 };
 use serde_json::{Value, json};
 
 use super::charts;
 use super::stacks::Stacks;
-use crate::render::sheet::{self, Table};
-use crate::render::text::page::Align;
+use crate::render::changes::Changes;
+use crate::render::sheet::{self, Calm};
+use crate::render::table::{Align, Table};
 use crate::terminal::clean;
 
 /// Stacks in all flame graphs of peaks together.
@@ -17,7 +18,6 @@ const MOST_HOLDERS: usize = 40_000;
 
 pub fn page(report: &Report) -> Value {
     let mut stacks = Stacks::default();
-    let mut tones = vec![None; report.gpus.len()];
     let mut nodes: Vec<Node> = Vec::new();
     let node_count = report
         .processes
@@ -31,10 +31,6 @@ pub fn page(report: &Report) -> Value {
         .filter(|finding| finding.severity > Severity::Note)
     {
         let tone = Some(finding.severity);
-        finding
-            .gpu_index
-            .into_iter()
-            .for_each(|gpu| tones[gpu] = tones[gpu].max(tone));
         for node in finding
             .processes
             .iter()
@@ -71,10 +67,10 @@ pub fn page(report: &Report) -> Value {
         .iter()
         .map(|verdict| finding(report, verdict, &mut stacks))
         .collect();
-    let gpus = charts::gpus(report, &tones, &mut stacks);
+    let gpus = charts::gpus(report, &sheet::gpu_severities(report), &mut stacks);
     let tone = match report.worst() {
         Some(worst @ (Severity::Warning | Severity::Error)) => worst.as_str(),
-        _ if report.coverage.complete && report.run.outcome == Outcome::Finished => "good",
+        _ if Calm::of(report) == Some(Calm::Finished) => "good",
         _ => "note",
     };
     let mut contexts = report
@@ -86,7 +82,7 @@ pub fn page(report: &Report) -> Value {
         report.version
     );
     let baseline = report.baseline.as_ref().map(|comparison| {
-        let changes = sheet::changes(report, comparison, 32);
+        let changes = Changes::new(report, comparison, 32);
         json!({"remarks": changes.remarks, "tables": changes.tables.iter().map(table).collect::<Vec<_>>()})
     });
     let mut page = json!({

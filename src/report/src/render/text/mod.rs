@@ -1,45 +1,43 @@
 //! The report for a terminal: the verdict first, then the figures, then what was covered.
 
-mod baseline;
 pub mod page;
 mod tables;
-pub(crate) mod verdicts;
+pub mod verdicts;
 
 use std::io::{self, Write};
 
 use gpuwatch_analysis::words::{self, count, date, duration, grouped};
-use gpuwatch_analysis::{Outcome, Report, Run, Severity};
+use gpuwatch_analysis::{Comparison, Outcome, Report, Run, Severity};
 
+use super::changes::Changes;
+use super::sheet::{self, Calm, extent};
+use super::table::Column;
 use crate::terminal::{Ink, Style};
-use page::{Column, Page};
+use page::Page;
 
 const MOST_ATTEMPTS: usize = 6;
-const MOST_GAPS: usize = 8;
+const MOST_CHANGES: usize = 8;
 
 pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     let mut page = Page::new(*style);
-    let quiet = report.worst() <= Some(Severity::Note);
-    if let Some(hang) = report.hang.as_ref().filter(|_| quiet) {
-        tables::waiting(&mut page, report, hang);
-    } else if quiet {
-        all_clear(&mut page, report);
+    let calm = Calm::of(report);
+    match (calm, &report.hang) {
+        (Some(_), Some(hang)) => tables::waiting(&mut page, report, hang),
+        (Some(calm), None) => all_clear(&mut page, report, calm),
+        (None, _) => {}
     }
     verdicts::write(&mut page, report);
-    if let Some(hang) = report.hang.as_ref().filter(|_| !quiet) {
+    if let (None, Some(hang)) = (calm, &report.hang) {
         tables::waiting(&mut page, report, hang);
     }
     if let Some(comparison) = &report.baseline {
-        baseline::write(&mut page, report, comparison);
+        baseline(&mut page, report, comparison);
     }
     tables::memory(&mut page, report);
     // A ledger has shown the largest lines already.
-    if quiet
-        || report
-            .findings
-            .iter()
-            .all(|finding| finding.evidence.ledger.is_none())
-    {
-        tables::top_sites(&mut page, report, if quiet { 3 } else { 5 });
+    let has_ledger = (report.findings.iter()).any(|finding| finding.evidence.ledger.is_some());
+    if calm.is_some() || !has_ledger {
+        tables::top_sites(&mut page, report, if calm.is_some() { 3 } else { 5 });
     }
     tables::tree(&mut page, report);
     page.gap();
@@ -47,63 +45,39 @@ pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<
     out.write_all(page.text.as_bytes())
 }
 
-/// Such as "4 ranks on 4 GPUs of 2 nodes".
-fn extent(report: &Report) -> String {
-    let traced = report.coverage.ranks_traced;
-    let who = match report.run.world_size {
-        _ if traced == 0 => count(tables::current(report).count(), "process"),
-        Some(world) if world as usize > traced => format!(
-            "{} of {}",
-            grouped(traced as u64),
-            count(world as usize, "rank")
-        ),
-        _ => count(traced, "rank"),
+/// The verdict when there is no error or warning.
+fn all_clear(page: &mut Page, report: &Report, calm: Calm) {
+    let extent = extent(report);
+    let how = report.run.attempts.last().map_or("", |last| &last.summary);
+    let (tag, ink) = match calm {
+        Calm::Accepted => ("accepted: ", Ink::Note),
+        Calm::NoGpu => ("nothing to judge: ", Ink::Note),
+        Calm::FailedWithGaps | Calm::Failed => ("failed: ", Ink::Warning),
+        Calm::Gaps | Calm::EndUnknown => ("incomplete: ", Ink::Warning),
+        Calm::Running => ("ok so far: ", Ink::Good),
+        Calm::Finished => ("ok: ", Ink::Good),
     };
-    let nodes = if report.run.nodes > 1 {
-        format!(" of {}", count(report.run.nodes, "node"))
-    } else {
-        String::new()
-    };
-    format!(
-        "{who} on {}{nodes}",
-        count(report.gpus.iter().filter(|gpu| gpu.used).count(), "GPU")
-    )
-}
-
-/// The verdict when there is no error or warning. Only a whole, sound run is called "ok".
-fn all_clear(page: &mut Page, report: &Report) {
-    let (extent, run) = (extent(report), &report.run);
-    let how = run.attempts.last().map_or("", |attempt| &attempt.summary);
-    let (tag, ink, text) = match run.outcome {
-        _ if report.gpus.iter().all(|gpu| !gpu.used) => (
-            "nothing to judge: ",
-            Ink::Note,
-            "no traced process opened a context on a GPU".into(),
-        ),
-        Outcome::Failed if !report.coverage.complete => (
-            "failed: ",
-            Ink::Warning,
-            format!("{how}, and the traces have gaps that may hide why"),
-        ),
-        Outcome::Failed => (
-            "failed: ",
-            Ink::Warning,
-            format!("{how}, and the traces show no problem with GPU memory behind it"),
-        ),
-        _ if !report.coverage.complete => (
-            "incomplete: ",
-            Ink::Warning,
-            format!("no problem shows in what could be read of {extent}; see the gaps below"),
-        ),
-        Outcome::Unknown => (
-            "incomplete: ",
-            Ink::Warning,
-            format!("no problem shows in {extent}, but {how}"),
-        ),
-        Outcome::Running => ("ok so far: ", Ink::Good, format!("no problems in {extent}")),
-        Outcome::Finished => ("ok: ", Ink::Good, format!("no problems in {extent}")),
+    let text = match calm {
+        Calm::Accepted => format!("--allow covers each problem found in {extent}"),
+        Calm::NoGpu => "no traced process opened a context on a GPU".into(),
+        Calm::FailedWithGaps => format!("{how}, and the traces have gaps that may hide why"),
+        Calm::Failed => format!("{how}, and the traces show no problem with GPU memory behind it"),
+        Calm::Gaps => {
+            format!("no problem shows in what could be read of {extent}; see the gaps below")
+        }
+        Calm::EndUnknown => format!("no problem shows in {extent}, but {how}"),
+        Calm::Running | Calm::Finished => format!("no problems in {extent}"),
     };
     page.sentence((tag, ink), (&text, Ink::Strong), 2);
+}
+
+fn baseline(page: &mut Page, report: &Report, comparison: &Comparison) {
+    let Changes { remarks, tables } = Changes::new(report, comparison, MOST_CHANGES);
+    page.heading("Against the baseline");
+    for remark in &remarks {
+        page.sentence(("  ", Ink::Plain), (remark, Ink::Plain), 2);
+    }
+    tables.into_iter().for_each(|table| page.plain_table(table));
 }
 
 fn footer(page: &mut Page, report: &Report) {
@@ -179,19 +153,8 @@ fn footer(page: &mut Page, report: &Report) {
             extent(report)
         ),
     );
-    let gaps: Vec<&String> = coverage.gaps.iter().chain(&report.warnings).collect();
-    gaps.iter()
-        .take(MOST_GAPS)
-        .for_each(|gap| line("gap", Ink::Warning, gap));
-    if gaps.len() > MOST_GAPS {
-        line(
-            "gap",
-            Ink::Warning,
-            &format!(
-                "and {} more; --format json lists them",
-                gaps.len() - MOST_GAPS
-            ),
-        );
+    for gap in sheet::gaps(report) {
+        line("gap", Ink::Warning, &gap);
     }
     if !report.other_runs.is_empty() {
         line(

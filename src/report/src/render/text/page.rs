@@ -5,44 +5,13 @@ use std::fmt::Write;
 use gpuwatch_analysis::Site;
 use unicode_width::UnicodeWidthStr;
 
+use crate::render::table::{Align, Column, Table};
 use crate::terminal::{Ink, Style, clean, wrap};
 
 /// Text that is being laid out.
 pub struct Page {
     pub style: Style,
     pub text: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Align {
-    Left,
-    Right,
-}
-
-/// A table's column. Where the table is too wide, those of the highest `spare` go first; 0 stays.
-#[derive(Clone, Copy)]
-pub struct Column {
-    pub title: &'static str,
-    pub align: Align,
-    pub spare: u8,
-}
-
-impl Column {
-    pub const fn left(title: &'static str, spare: u8) -> Self {
-        Self {
-            title,
-            align: Align::Left,
-            spare,
-        }
-    }
-
-    pub const fn right(title: &'static str, spare: u8) -> Self {
-        Self {
-            title,
-            align: Align::Right,
-            spare,
-        }
-    }
 }
 
 impl Page {
@@ -129,6 +98,15 @@ impl Page {
         if let Some(source) = &site.source {
             let gutter = format!("{:indent$} |  ", "");
             self.sentence((&gutter, Ink::Guide), (source, Ink::Plain), indent + 4);
+        }
+    }
+
+    /// A table as a paragraph of its own, unless it is empty.
+    pub fn plain_table(&mut self, table: Table) {
+        if !table.rows.is_empty() {
+            self.gap();
+            let rows = table.rows.into_iter().map(|row| (row, Ink::Plain));
+            self.table(&table.columns, &Vec::from_iter(rows));
         }
     }
 

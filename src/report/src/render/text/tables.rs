@@ -6,22 +6,15 @@ use gpuwatch_analysis::words::{self, bytes, count, duration, numbered, some_of};
 use gpuwatch_analysis::{End, Hang, Process, ProcessGpu, Report, Role, Site, SiteUse, Standing};
 use gpuwatch_trace::Kind;
 
-use super::page::{Column, Page};
+use super::page::Page;
+use crate::render::sheet::{current, origin};
+use crate::render::table::Column;
 use crate::terminal::Ink;
 
 /// A longer table is folded.
 const MOST_ROWS: usize = 16;
 
-/// The processes of the last attempt.
-pub fn current(report: &Report) -> impl Iterator<Item = &Process> + Clone {
-    let last = report.run.attempts.len() as u32;
-    report
-        .processes
-        .iter()
-        .filter(move |process| process.attempt.is_none_or(|attempt| attempt == last))
-}
-
-pub fn is_worker(process: &Process) -> bool {
+fn is_worker(process: &Process) -> bool {
     matches!(process.role, Role::Rank | Role::Main)
 }
 
@@ -171,23 +164,11 @@ pub fn memory(page: &mut Page, report: &Report) {
 
 pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
     let largest = report.top_sites.first().map_or(0, |site| site.peak_bytes);
-    let worth_a_row = report.top_sites.iter().filter(|site| {
-        (site.site.is_some()
-            || site
-                .stack
-                .as_ref()
-                .is_some_and(|stack| stack.is_backward_thread()))
-            && site.peak_bytes >= largest / 100
-    });
+    let place = |site: &SiteUse| origin(site.site.as_ref(), site.stack.as_deref());
+    let worth_a_row = (report.top_sites.iter())
+        .filter(|site| !place(site).is_empty() && site.peak_bytes >= largest / 100);
     let row = |site: &SiteUse| {
-        let backward = site
-            .stack
-            .as_ref()
-            .is_some_and(|stack| stack.is_backward_thread());
-        let mut place = site.site.as_ref().map_or(String::new(), Site::brief);
-        if backward {
-            place = "the backward pass".into();
-        }
+        let mut place = place(site);
         if let Some(library) = site
             .library
             .as_ref()

@@ -1,11 +1,11 @@
 //! Findings, in the manner of a compiler's diagnostics.
 
 use gpuwatch_analysis::words::{bytes, count, numbered};
-use gpuwatch_analysis::{
-    Basis, Finding, FindingId, Ledger, LedgerRow, Report, RowKind, Severity, Site, Verdict,
-};
+use gpuwatch_analysis::{Basis, Finding, Ledger, LedgerRow, Report, RowKind, Severity, Verdict};
 
-use super::page::{Column, Page, bar};
+use super::page::{Page, bar};
+use crate::render::sheet;
+use crate::render::table::Column;
 use crate::terminal::Ink;
 
 /// So many are said in full, and so many more in a line each.
@@ -15,7 +15,7 @@ const MOST_LEDGERS: usize = 2;
 /// A ledger names this many other owners; the smaller ones share a row.
 const MOST_OWNERS: usize = 6;
 
-pub fn ink(severity: Severity) -> Ink {
+fn ink(severity: Severity) -> Ink {
     match severity {
         Severity::Error => Ink::Error,
         Severity::Warning => Ink::Warning,
@@ -23,7 +23,7 @@ pub fn ink(severity: Severity) -> Ink {
     }
 }
 
-fn headline(page: &mut Page, lead: &Finding, verdict: &Verdict) {
+pub fn headline(page: &mut Page, lead: &Finding, verdict: &Verdict) {
     let tag = format!("{}[{}]: ", lead.severity, lead.id);
     page.sentence(
         (&tag, ink(lead.severity)),
@@ -160,19 +160,7 @@ fn condense(rows: &[LedgerRow], whole: u64) -> Vec<LedgerRow> {
 }
 
 fn ledger(page: &mut Page, report: &Report, finding: &Finding, ledger: &Ledger) {
-    let gpu = finding
-        .gpu_index
-        .map_or("the GPU", |gpu| &report.gpus[gpu].full_label);
-    let size = ledger
-        .total_bytes
-        .map_or(String::new(), |total| format!(" ({})", bytes(total)));
-    let moment = if finding.id == FindingId::ContextFailed {
-        "when the context was refused"
-    } else {
-        "at the refusal"
-    };
-    page.heading(&format!("{gpu} {moment}{size}"));
-
+    page.heading(&sheet::ledger_title(report, finding));
     let whole = ledger
         .total_bytes
         .unwrap_or_else(|| ledger.rows.iter().map(|row| row.bytes).sum());
@@ -196,16 +184,7 @@ fn ledger(page: &mut Page, report: &Report, finding: &Finding, ledger: &Ledger) 
             ),
             _ => (row.owner.clone(), row.what.clone()),
         };
-        let site = row.site.as_ref().map_or(String::new(), Site::brief);
-        let backward = row
-            .stack
-            .as_ref()
-            .is_some_and(|stack| stack.is_backward_thread());
-        let site = if backward {
-            "the backward pass".into()
-        } else {
-            site
-        };
+        let site = sheet::origin(row.site.as_ref(), row.stack.as_deref());
         (
             vec![
                 owner,
