@@ -1,10 +1,12 @@
 //! Why a stray context opens, and what to change. Refusals that strays cause give the same advice.
 
-use gpuwatch_trace::Ordinal;
+use std::sync::Arc;
+
+use gpuwatch_trace::{Context, Ordinal};
 
 use crate::job::{Job, Proc, ProcId, opening_stack};
 use crate::rewrite::{self, load_to_cpu, replace};
-use crate::{Cause, Role, Site, Stack};
+use crate::{Cause, Role, Site, Stack, Standing};
 
 /// A reason, a remedy, and code to paste if there is any.
 pub(crate) struct Advice {
@@ -81,63 +83,229 @@ fn own_device(proc: &Proc) -> String {
     }
 }
 
-/// Why a process opened a context on a GPU that is not its own.
-pub(crate) fn stray_cause(
-    proc: &Proc,
+/// A process's call on a GPU that is not its own.
+pub(crate) struct Stray<'j, 'a> {
+    job: &'j Job<'a>,
+    id: ProcId,
     ordinal: Ordinal,
-    stack: Option<&Stack>,
-    tid: Option<u32>,
-) -> Cause {
-    let reading = stack.map(|stack| stack.reading.clone()).unwrap_or_default();
-    let homes = proc
-        .homes
-        .iter()
-        .flatten()
-        .filter_map(|home| proc.trace.gpus.get(home));
-    let choosers: Vec<u32> = homes
-        .filter_map(|usage| Some(usage.opening.as_ref()?.tid))
-        .collect();
-    // Where the whole program runs inside an import, the import explains nothing.
-    let outermost = |stack: &Stack| {
-        let place = stack
-            .python
+    stack: Option<&'j Arc<Stack>>,
+}
+
+impl<'j, 'a> Stray<'j, 'a> {
+    pub fn new(
+        job: &'j Job<'a>,
+        id: ProcId,
+        ordinal: Ordinal,
+        stack: Option<&'j Arc<Stack>>,
+    ) -> Self {
+        Self {
+            job,
+            id,
+            ordinal,
+            stack,
+        }
+    }
+
+    fn opening(&self) -> Option<&Context> {
+        let usage = self.job[self.id].trace.gpus.get(&self.ordinal)?;
+        usage.opening.as_deref()
+    }
+
+    /// Whether the same call also opened a stray on another GPU, as a loop over all of them does.
+    fn is_one_of_many(&self) -> bool {
+        let proc = &self.job[self.id];
+        let line = self.stack.and_then(|stack| stack.user_frame());
+        let mut strays = (proc.trace.used())
+            .filter(|&(other, _)| other != self.ordinal && proc.standing(other) == Standing::Stray);
+        line.is_some()
+            && strays.any(|(_, usage)| {
+                opening_stack(proc, usage).and_then(|stack| stack.user_frame()) == line
+            })
+    }
+
+    /// Whether the process had come to its own GPU before it came to this one.
+    fn is_after_home(&self) -> bool {
+        let proc = &self.job[self.id];
+        let came = self.opening().map_or(u64::MAX, |opening| opening.t);
+        let homes = proc.homes.iter().flatten();
+        let mut openings = homes.filter_map(|home| proc.trace.gpus.get(home)?.opening.as_ref());
+        openings.any(|opening| opening.t < came)
+    }
+
+    /// Why the call went to that GPU.
+    pub fn cause(&self) -> Cause {
+        let (proc, ordinal, stack) = (
+            &self.job[self.id],
+            self.ordinal,
+            self.stack.map(|stack| &**stack),
+        );
+        let tid = self.opening().map(|opening| opening.tid);
+        let reading = stack.map(|stack| stack.reading.clone()).unwrap_or_default();
+        let homes = proc
+            .homes
             .iter()
-            .position(|frame| frame.path().contains("importlib._bootstrap"));
-        place.and_then(|place| stack.python[..place].last()?.file.clone())
-    };
-    let work = proc
-        .trace
-        .stack(proc.trace.last_site)
-        .filter(|_| proc.launches() > 0);
-    let at_home = proc
-        .homes
-        .iter()
-        .flatten()
-        .filter_map(|home| opening_stack(proc, proc.trace.gpus.get(home)?));
-    let same_import = |other: &std::sync::Arc<Stack>| outermost(other) == stack.and_then(outermost);
-    let all_in_import = work.is_some_and(same_import) && at_home.into_iter().any(same_import);
-    if proc.workless {
-        Cause::HelperProcess
-    } else if reading.collective {
-        // Collectives of objects unpickle tensors, and no checkpoint is to blame.
-        Cause::Collective
-    } else if reading.deserialiser {
-        Cause::CheckpointLoad
-    } else if reading.empty_cache {
-        Cause::EmptyCache
-    } else if reading.importing && !all_in_import {
-        Cause::ImportTime
-    } else if ordinal != 0 {
-        Cause::Unknown
-    } else if tid.is_some_and(|tid| !choosers.is_empty() && !choosers.contains(&tid)) {
-        Cause::ThreadDefaultDevice
-    } else {
-        Cause::DefaultDevice
+            .flatten()
+            .filter_map(|home| proc.trace.gpus.get(home));
+        let choosers: Vec<u32> = homes
+            .filter_map(|usage| Some(usage.opening.as_ref()?.tid))
+            .collect();
+        // Where the whole program runs inside an import, the import explains nothing.
+        let outermost = |stack: &Stack| {
+            let place = stack
+                .python
+                .iter()
+                .position(|frame| frame.path().contains("importlib._bootstrap"));
+            place.and_then(|place| stack.python[..place].last()?.file.clone())
+        };
+        let work = proc
+            .trace
+            .stack(proc.trace.last_site)
+            .filter(|_| proc.launches() > 0);
+        let at_home = proc
+            .homes
+            .iter()
+            .flatten()
+            .filter_map(|home| opening_stack(proc, proc.trace.gpus.get(home)?));
+        let same_import = |other: &Arc<Stack>| outermost(other) == stack.and_then(outermost);
+        let all_in_import = work.is_some_and(same_import) && at_home.into_iter().any(same_import);
+        if proc.workless {
+            Cause::HelperProcess
+        } else if reading.collective {
+            // Collectives of objects unpickle tensors, and no checkpoint is to blame.
+            Cause::Collective
+        } else if reading.deserialiser {
+            Cause::CheckpointLoad
+        } else if reading.empty_cache {
+            Cause::EmptyCache
+        } else if reading.importing && !all_in_import {
+            Cause::ImportTime
+        } else if ordinal != 0 {
+            Cause::Unknown
+        } else if tid.is_some_and(|tid| !choosers.is_empty() && !choosers.contains(&tid)) {
+            Cause::ThreadDefaultDevice
+        } else {
+            Cause::DefaultDevice
+        }
+    }
+
+    /// What to change.
+    pub fn advice(&self) -> Advice {
+        let (proc, stack) = (&self.job[self.id], self.stack);
+        let gpu = &self.job.gpus[proc.gpus[&self.ordinal]].label;
+        let site = self.job.site(self.id, stack);
+        let site = site.as_ref();
+        let device = own_device(proc);
+        let set_device = uses_torch(proc).then(|| format!("torch.cuda.set_device({device})"));
+        let line = source(site).unwrap_or("");
+        let first = "set the device before this line, at the start of the process";
+        let called = |name: &str| {
+            stack.is_some_and(|stack| stack.python.iter().any(|frame| frame.name().contains(name)))
+        };
+        match self.cause() {
+            Cause::CheckpointLoad => checkpoint(stack, site, gpu),
+            Cause::ThreadDefaultDevice => thread(stack, set_device),
+            // Its ranks would inherit an empty list of GPUs.
+            Cause::HelperProcess if proc.role == Role::Launcher => Advice::new(
+                "this call opens a context in the process that only starts the others, and the context stays until it ends",
+                "move this call into the workers, or ask NVML, which needs no context",
+                None,
+            ),
+            Cause::HelperProcess => Advice::new(
+                "this call starts CUDA in a process that runs next to nothing on a GPU, and the context stays until the process ends",
+                "keep this call out of that process, or hide the GPUs from it before it first uses CUDA",
+                stack
+                    .filter(|stack| !stack.python.is_empty())
+                    .map(|_| "os.environ[\"CUDA_VISIBLE_DEVICES\"] = \"\"".into()),
+            ),
+            Cause::ImportTime => {
+                let on_cpu = [
+                    (".cuda()", ""),
+                    (".to(\"cuda\")", ""),
+                    (".to('cuda')", ""),
+                    ("device=\"cuda\"", "device=\"cpu\""),
+                    ("device='cuda'", "device='cpu'"),
+                ];
+                let why = "this line runs while its module is imported, before the process has chosen its GPU";
+                match replace(line, &on_cpu) {
+                    Some(code) => Advice::new(
+                        why,
+                        "create it on the CPU, and move it to the GPU where it is used",
+                        Some(code),
+                    ),
+                    None => Advice::new(
+                        why,
+                        "move this call into a function, or set the device before the import",
+                        set_device,
+                    ),
+                }
+            }
+            Cause::EmptyCache => Advice::new(
+                "emptying the cache uses the current device, which is 0 until one is set",
+                first,
+                set_device,
+            ),
+            Cause::Collective
+                if called("_object") && stack.is_some_and(|stack| stack.reading.deserialiser) =>
+            {
+                Advice::new(
+                    "a collective of objects pickles GPU tensors, and every receiver rebuilds them on the sender's GPU",
+                    "move the tensors to the CPU with .cpu() before this call, or send them with a collective of tensors such as all_gather",
+                    None,
+                )
+            }
+            Cause::Collective => Advice::new(
+                "the collective uses the current device, which is 0 until one is set",
+                "set the device before init_process_group and any collective",
+                set_device,
+            ),
+            Cause::DefaultDevice | Cause::Unknown if self.is_one_of_many() => Advice::new(
+                "this line goes to one GPU after another, and each visit opens a context",
+                "use only the process's own GPU here; NVML can ask about the others without a context",
+                None,
+            ),
+            Cause::DefaultDevice => {
+                let (named, call) = (
+                    format!("torch.device(\"cuda\", {device})"),
+                    format!(".cuda({device})"),
+                );
+                match replace(
+                    line,
+                    &[
+                        ("\"cuda:0\"", &named),
+                        ("'cuda:0'", &named),
+                        (".cuda(0)", &call),
+                        ("set_device(0)", &format!("set_device({device})")),
+                        ("device=0)", &format!("device={device})")),
+                    ],
+                ) {
+                    Some(code) => Advice::new(
+                        "this line names device 0 in every process",
+                        "name the process's own GPU",
+                        Some(code),
+                    ),
+                    None if self.is_after_home() => Advice::new(
+                        "the process had used its own GPU, but this call used device 0: it names that device, or no other was made current",
+                        "set the device at the start of the process, and name no other in this call",
+                        set_device,
+                    ),
+                    None => Advice::new(
+                        "this call used device 0, which is every process's current device until it sets another",
+                        first,
+                        set_device,
+                    ),
+                }
+            }
+            _ => Advice::new(
+                "the trace does not show why this call chose that GPU",
+                "check which device this line uses; if it is meant, accept it with --allow stray-context:unknown",
+                None,
+            ),
+        }
     }
 }
 
 /// Loading a checkpoint to the CPU: the user's own line if it can be rewritten, else the call.
-pub(crate) fn load_on_cpu(stack: Option<&Stack>, site: Option<&Site>) -> Option<String> {
+pub(crate) fn load_on_cpu(stack: Option<&Arc<Stack>>, site: Option<&Site>) -> Option<String> {
     let within = |part: &str| {
         stack.is_some_and(|s| {
             s.python
@@ -156,7 +324,7 @@ pub(crate) fn load_on_cpu(stack: Option<&Stack>, site: Option<&Site>) -> Option<
     })
 }
 
-fn checkpoint(stack: Option<&Stack>, site: Option<&Site>, gpu: &str) -> Advice {
+fn checkpoint(stack: Option<&Arc<Stack>>, site: Option<&Site>, gpu: &str) -> Advice {
     let frames = stack.map_or(&[][..], |stack| &stack.python);
     let line = source(site).unwrap_or("");
     let mapped = line.contains("map_location")
@@ -208,11 +376,11 @@ fn checkpoint(stack: Option<&Stack>, site: Option<&Site>, gpu: &str) -> Advice {
     }
 }
 
-fn thread(stack: Option<&Stack>, set_device: Option<String>) -> Advice {
+fn thread(stack: Option<&Arc<Stack>>, set_device: Option<String>) -> Advice {
     let name = stack.and_then(|stack| stack.thread.as_deref());
     let native = stack
         .filter(|stack| stack.python.is_empty())
-        .and_then(Stack::library);
+        .and_then(|stack| stack.library());
     let mut thread = match name {
         _ if stack.is_some_and(|stack| stack.main_thread) => "the main thread".into(),
         // A Python thread most often has only the interpreter's name.
@@ -239,108 +407,5 @@ fn thread(stack: Option<&Stack>, set_device: Option<String>) -> Advice {
             None,
         ),
         None => Advice::new(why, "set the device first thing in that thread", set_device),
-    }
-}
-
-/// The advice for a stray context.
-pub(crate) fn for_stray(
-    job: &Job,
-    id: ProcId,
-    gpu: &str,
-    cause: Cause,
-    stack: Option<&Stack>,
-    site: Option<&Site>,
-) -> Advice {
-    let proc = &job[id];
-    let device = own_device(proc);
-    let set_device = uses_torch(proc).then(|| format!("torch.cuda.set_device({device})"));
-    let line = source(site).unwrap_or("");
-    let first = "set the device before this line, at the start of the process";
-    let called = |name: &str| {
-        stack.is_some_and(|stack| stack.python.iter().any(|frame| frame.name().contains(name)))
-    };
-    match cause {
-        Cause::CheckpointLoad => checkpoint(stack, site, gpu),
-        Cause::ThreadDefaultDevice => thread(stack, set_device),
-        Cause::HelperProcess => Advice::new(
-            "this call starts CUDA in a process that runs next to nothing on a GPU, and the context stays until the process ends",
-            "keep this call out of that process, or hide the GPUs from it before it first uses CUDA",
-            stack
-                .filter(|stack| !stack.python.is_empty())
-                .map(|_| "os.environ[\"CUDA_VISIBLE_DEVICES\"] = \"\"".into()),
-        ),
-        Cause::ImportTime => {
-            let on_cpu = [
-                (".cuda()", ""),
-                (".to(\"cuda\")", ""),
-                (".to('cuda')", ""),
-                ("device=\"cuda\"", "device=\"cpu\""),
-                ("device='cuda'", "device='cpu'"),
-            ];
-            let why = "this line runs while its module is imported, before the process has chosen its GPU";
-            match replace(line, &on_cpu) {
-                Some(code) => Advice::new(
-                    why,
-                    "create it on the CPU, and move it to the GPU where it is used",
-                    Some(code),
-                ),
-                None => Advice::new(
-                    why,
-                    "move this call into a function, or set the device before the import",
-                    set_device,
-                ),
-            }
-        }
-        Cause::EmptyCache => Advice::new(
-            "emptying the cache uses the current device, which is 0 until one is set",
-            first,
-            set_device,
-        ),
-        Cause::Collective
-            if called("_object") && stack.is_some_and(|stack| stack.reading.deserialiser) =>
-        {
-            Advice::new(
-                "a collective of objects pickles GPU tensors, and every receiver rebuilds them on the sender's GPU",
-                "move the tensors to the CPU with .cpu() before this call, or send them with a collective of tensors such as all_gather",
-                None,
-            )
-        }
-        Cause::Collective => Advice::new(
-            "the collective uses the current device, which is 0 until one is set",
-            "set the device before init_process_group and any collective",
-            set_device,
-        ),
-        Cause::DefaultDevice => {
-            let (named, call) = (
-                format!("torch.device(\"cuda\", {device})"),
-                format!(".cuda({device})"),
-            );
-            match replace(
-                line,
-                &[
-                    ("\"cuda:0\"", &named),
-                    ("'cuda:0'", &named),
-                    (".cuda(0)", &call),
-                    ("set_device(0)", &format!("set_device({device})")),
-                    ("device=0)", &format!("device={device})")),
-                ],
-            ) {
-                Some(code) => Advice::new(
-                    "this line names device 0 in every process",
-                    "name the process's own GPU",
-                    Some(code),
-                ),
-                None => Advice::new(
-                    "this call used device 0, which is every process's current device until it sets another",
-                    first,
-                    set_device,
-                ),
-            }
-        }
-        _ => Advice::new(
-            "the trace does not show why this call chose that GPU",
-            "check which device this line uses; if it is meant, accept it with --allow stray-context:unknown",
-            None,
-        ),
     }
 }

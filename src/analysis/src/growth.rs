@@ -9,6 +9,7 @@ use gpuwatch_trace::Kind;
 
 use crate::fold::{Progress, Rise, Row, RowKey, Usage};
 use crate::holdings::is_segment;
+use crate::stack::Reading;
 use crate::{Stack, Trace};
 
 /// Fewer steps than this show no trend.
@@ -18,10 +19,26 @@ const PACE_US: u64 = 2000;
 /// More layers, or buffers, than a program is likely to set up in one loop.
 const MANY: u64 = 64;
 
+/// What the trace shows of the loop in which a row grows.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Shape {
+    /// Each step trains a model.
+    Training,
+    /// Each step runs a model, and no backward pass follows.
+    Inference,
+    /// No model is seen to run, so the loop may as well be loading data or building one.
+    Plain,
+    /// The loop does nothing on the GPU but make the tensors that it keeps.
+    Filling,
+    /// Nothing piles up: blocks are freed, and replaced with larger ones.
+    Lengthening,
+}
+
 /// A row that grows.
 pub(crate) struct Climb<'a> {
     pub key: RowKey,
     pub stack: Option<&'a Arc<Stack>>,
+    pub shape: Shape,
     pub gained: u64,
     pub steps: u64,
     pub from: Progress,
@@ -82,10 +99,16 @@ fn left_behind(row: &Row, from: Progress, until: Progress, now: Progress) -> boo
     let far = |after: u64, during: u64| {
         after as f64 > during as f64 * (0.18 + 2.0 / row.allocations as f64) + 4.0
     };
+    // Launches show only in samples, so those of the row's last steps may show after it stopped.
+    let counted = (row.rises.iter()).find(|rise| rise.when.launches == until.launches);
+    let counted = counted.map_or(row.allocations, |rise| rise.allocations);
+    let each = (until.launches - from.launches) as f64 / counted.max(1) as f64;
+    let launches =
+        (until.launches).saturating_add((each * (row.allocations - counted) as f64) as u64);
     far(
         now.allocations.saturating_sub(row.last_active),
         row.last_active.saturating_sub(from.allocations),
-    ) || far(now.launches.saturating_sub(until.launches), until.launches)
+    ) || far(now.launches.saturating_sub(launches), launches)
 }
 
 fn is_paced(rises: &[Rise]) -> bool {
@@ -132,6 +155,173 @@ fn commonest(mut counts: Vec<u64>) -> Option<u64> {
         .min_by_key(|&count| std::cmp::Reverse(near(count)))
 }
 
+/// A row that has gained steadily, among the other rows of its GPU.
+struct Suspect<'a> {
+    trace: &'a Trace,
+    usage: &'a Usage,
+    key: RowKey,
+    row: &'a Row,
+    from: Progress,
+    until: Progress,
+}
+
+/// The rows that have held memory, but for the segments that tensors are cut from.
+fn rows<'a>(trace: &'a Trace, usage: &'a Usage) -> impl Iterator<Item = (RowKey, &'a Row)> {
+    let all = usage.rows.iter().map(|(&key, row)| (key, row));
+    all.filter(move |&(key, row)| !row.rises.is_empty() && !is_segment(trace, usage, key))
+}
+
+fn runs_model(reading: &Reading) -> bool {
+    reading.module_call.is_some() && !reading.building
+}
+
+/// One forward pass, or the building of one model, also repeats a line for each layer.
+fn is_layered(r: &Reading) -> bool {
+    r.module_call.is_some() || r.building || r.deserialiser || r.backward || r.importing
+}
+
+impl<'a> Suspect<'a> {
+    fn rows(&self) -> impl Iterator<Item = (RowKey, &'a Row)> {
+        rows(self.trace, self.usage)
+    }
+
+    fn reads(&self, key: RowKey, test: impl Fn(&Reading) -> bool) -> bool {
+        (self.trace.stack(key.1)).is_some_and(|stack| test(&stack.reading))
+    }
+
+    /// Past the recorder's rate budget a call goes on in a second row, with no native frames.
+    fn same_call(&self, a: RowKey, b: RowKey) -> bool {
+        let stacks = self.trace.stack(a.1).zip(self.trace.stack(b.1));
+        let twins = stacks.is_some_and(|(a, b)| {
+            a.native.is_empty() != b.native.is_empty()
+                && !a.python.is_empty()
+                && a.python == b.python
+        });
+        a == b || a.0 == b.0 && twins
+    }
+
+    /// A figure, summed over the rows of one call.
+    fn of_call(&self, key: RowKey, figure: impl Fn(&Row) -> u64) -> u64 {
+        let own = self.rows().filter(|&(other, _)| self.same_call(key, other));
+        own.fold(0, |sum, (_, row)| sum.saturating_add(figure(row)))
+    }
+
+    /// The rows that allocated again and again while this one grew. It may be one of them.
+    fn alongside(&self) -> impl Iterator<Item = (RowKey, &'a Row)> {
+        let length = self.until.allocations - self.from.allocations;
+        let halfway = self.from.allocations + length / 2;
+        let earliest = self.from.allocations.saturating_sub(length / 4 + 16);
+        self.rows().filter(move |(_, row)| {
+            row.allocations >= LEAST_STEPS
+                && row.last_active >= halfway
+                && (earliest..=halfway).contains(&row.rises[0].when.allocations)
+        })
+    }
+
+    /// Those of them that are other lines of the loop itself, and not of a model's layers.
+    fn in_step(&self) -> impl Iterator<Item = (RowKey, &'a Row)> {
+        let other = |key| !self.same_call(self.key, key) && !self.reads(key, is_layered);
+        self.alongside().filter(move |&(key, _)| other(key))
+    }
+
+    /// The blocks of the rows that had stopped rising when this one began, such as a model's.
+    fn settled_blocks(&self) -> u64 {
+        let before = |rise: &Rise| rise.when.allocations <= self.from.allocations;
+        let settled = self
+            .rows()
+            .filter(|(_, row)| row.rises.last().is_some_and(before));
+        settled.fold(0, |sum, (_, row)| sum.saturating_add(row.most_blocks))
+    }
+
+    /// Whether the row grows with the turns of a loop, and not within one pass or one set-up.
+    fn repeats(&self, refused: bool) -> bool {
+        let (key, row) = (self.key, self.row);
+        // A pass through distinct layers cannot have more turns than the model has tensors.
+        let one_pass = self.settled_blocks().saturating_mul(2);
+        // Layers can also be called one by one, or written as plain operators, outside any module.
+        let grad = self.trace.stack(key.1).and_then(|stack| stack.grad);
+        if grad == Some(true)
+            && self.rows().all(|(_, other)| other.backward_frees == 0)
+            && self
+                .alongside()
+                .all(|(_, other)| other.allocations <= one_pass)
+        {
+            return false;
+        }
+        // A row that earlier steps emptied is only part of the way through a larger step.
+        let undrained = row.allocations - row.drained_at;
+        let most = row.allocations / 3 * 2;
+        if self.reads(key, is_layered) {
+            let many_passes = undrained > one_pass.max(MANY / 4);
+            return self.in_step().next().is_some() && (undrained >= most || many_passes)
+                || self.reads(key, runs_model) && many_passes;
+        }
+        // A helper that all of a step's buffers come from frees as it goes.
+        let recycles = key.0.is_device()
+            && self.usage.churn >= LEAST_STEPS
+            && row.most_blocks <= most
+            && !row.replaces_blocks();
+        undrained >= most.min(MANY)
+            && (self.has_temporaries()
+                || recycles
+                || is_paced(&row.rises)
+                || key.0 == Kind::Imported && row.allocations >= MANY / 4
+                || refused && row.allocations >= MANY)
+    }
+
+    fn has_temporaries(&self) -> bool {
+        self.in_step().any(|(_, row)| steady_gain(row).is_none())
+    }
+
+    /// How often the loop has turned.
+    fn steps(&self) -> u64 {
+        let calls = self.of_call(self.key, |row| row.allocations);
+        let backward = (self.alongside())
+            .filter(|&(key, _)| counts_backward_calls(self.trace, key))
+            .map(|(_, row)| row.allocations);
+        let by_lines = || {
+            let mut counts: Vec<u64> = (self.in_step())
+                .map(|(key, row)| match key.0 {
+                    Kind::Tensor => row.allocations,
+                    _ => self.of_call(key, |row| row.allocations),
+                })
+                .collect();
+            counts.extend((!self.reads(self.key, is_layered)).then_some(calls));
+            turns(&counts)
+        };
+        let steps = commonest(backward.collect()).or_else(by_lines);
+        let steps = steps.unwrap_or(calls).min(calls);
+        // Where the line is the only witness, it may allocate several times for each block kept.
+        match self.in_step().next().is_none() && !self.row.replaces_blocks() {
+            true => steps.min(self.of_call(self.key, |row| row.most_blocks).max(1)),
+            false => steps,
+        }
+    }
+
+    fn shape(&self) -> Shape {
+        let seen = |test: fn(&Reading) -> bool| {
+            self.reads(self.key, test) || self.alongside().any(|(key, _)| self.reads(key, test))
+        };
+        // Kernels may fill new tensors, but beside older ones they may as well compute on those.
+        let computes = || {
+            let launches = (self.usage.totals.launches).saturating_sub(self.from.launches);
+            let half = self.row.allocations / 2;
+            self.settled_blocks() > 0 && (launches >= half || self.row.most_blocks <= half)
+        };
+        if self.row.replaces_blocks() {
+            Shape::Lengthening
+        } else if seen(|reading| reading.backward) {
+            Shape::Training
+        } else if seen(runs_model) {
+            Shape::Inference
+        } else if self.key.0 == Kind::Tensor && !self.has_temporaries() && !computes() {
+            Shape::Filling
+        } else {
+            Shape::Plain
+        }
+    }
+}
+
 /// The rows of a GPU that were still growing at `now`, the largest gain first.
 /// `refused` says that memory ran out then.
 pub(crate) fn climbs<'a>(
@@ -140,128 +330,34 @@ pub(crate) fn climbs<'a>(
     now: Progress,
     refused: bool,
 ) -> Vec<Climb<'a>> {
-    let rows = || {
-        usage
-            .rows
-            .iter()
-            .filter(|&(&key, row)| !row.rises.is_empty() && !is_segment(trace, usage, key))
-    };
-    let reading = |key: &RowKey| trace.stack(key.1).map(|stack| &stack.reading);
-    // One forward pass, or the building of one model, also repeats a line for each layer.
-    let layered = |key: &RowKey| {
-        reading(key).is_some_and(|r| {
-            r.module_call.is_some() || r.building || r.deserialiser || r.backward || r.importing
-        })
-    };
-    let mut found = Vec::new();
-    for (key, row) in rows() {
-        let Some(gained) = steady_gain(row) else {
-            continue;
+    let climb = |(key, row): (RowKey, &'a Row)| {
+        let gained = steady_gain(row)?;
+        let (half, last) = (row.rises[(row.rises.len() - 1) / 2], row.rises.last()?);
+        let (from, until) = (row.rises[0].when, last.when);
+        let suspect = Suspect {
+            trace,
+            usage,
+            key,
+            row,
+            from,
+            until,
         };
-        let (from, until) = (row.rises[0].when, row.rises[row.rises.len() - 1].when);
-        if left_behind(row, from, until, now) {
-            continue;
+        if left_behind(row, from, until, now) || !suspect.repeats(refused) {
+            return None;
         }
-        let length = until.allocations - from.allocations;
-        let halfway = from.allocations + length / 2;
-        let earliest = from.allocations.saturating_sub(length / 4 + 16);
-        let alongside = |companion: &Row| {
-            companion.allocations >= LEAST_STEPS
-                && companion.last_active >= halfway
-                && (earliest..=halfway).contains(&companion.rises[0].when.allocations)
-        };
-        // Past the recorder's rate budget a call goes on in a second row, with no native frames.
-        let same_call = |other: &RowKey| {
-            let stacks = trace.stack(key.1).zip(trace.stack(other.1));
-            other == key
-                || other.0 == key.0
-                    && stacks.is_some_and(|(a, b)| {
-                        !a.python.is_empty()
-                            && a.python == b.python
-                            && a.native.is_empty() != b.native.is_empty()
-                    })
-        };
-        let in_step: Vec<&Row> = rows()
-            .filter(|&(other, companion)| {
-                !same_call(other) && !layered(other) && alongside(companion)
-            })
-            .map(|(_, companion)| companion)
-            .collect();
-        // A row that earlier steps emptied is only part of the way through a larger step.
-        let undrained = row.allocations - row.drained_at.unwrap_or(0);
-        // A pass through distinct layers cannot have more turns than the model has tensors.
-        let settled = rows().filter(|(_, other)| {
-            other
-                .rises
-                .last()
-                .is_some_and(|r| r.when.allocations <= from.allocations)
-        });
-        let tensors = settled.fold(0u64, |sum, (_, other)| {
-            sum.saturating_add(other.most_blocks)
-        });
-        // Layers can also be called one by one, or written as plain operators, outside any module.
-        let first_pass = trace
-            .stack(key.1)
-            .is_some_and(|stack| stack.grad == Some(true))
-            && rows().all(|(_, other)| other.backward_frees == 0)
-            && rows().all(|(_, other)| {
-                !alongside(other) || other.allocations <= tensors.saturating_mul(2)
-            });
-        if first_pass {
-            continue;
-        }
-        let repeats = if layered(key) {
-            let forward = reading(key).is_some_and(|r| r.module_call.is_some() && !r.building);
-            let many_passes = undrained > tensors.saturating_mul(2).max(MANY / 4);
-            !in_step.is_empty() && (undrained >= row.allocations / 3 * 2 || many_passes)
-                || forward && many_passes
-        } else if undrained < (row.allocations / 3 * 2).min(MANY) {
-            false
-        } else {
-            in_step
-                .iter()
-                .any(|companion| steady_gain(companion).is_none())
-                || is_paced(&row.rises)
-                || key.0 == Kind::Imported && row.allocations >= MANY / 4
-                || refused && row.allocations >= MANY
-        };
-        if !repeats {
-            continue;
-        }
-        let mut counts: Vec<u64> = in_step
-            .iter()
-            .map(|companion| companion.allocations)
-            .collect();
-        let calls = rows()
-            .filter(|(other, _)| same_call(other))
-            .fold(0u64, |sum, (_, other)| {
-                sum.saturating_add(other.allocations)
-            });
-        counts.extend((!layered(key)).then_some(calls));
-        let backward = rows().filter(|&(&other, companion)| {
-            counts_backward_calls(trace, other) && alongside(companion)
-        });
-        let steps = commonest(
-            backward
-                .map(|(_, companion)| companion.allocations)
-                .collect(),
-        )
-        .or_else(|| turns(&counts));
-        let (half, last) = (
-            row.rises[(row.rises.len() - 1) / 2],
-            row.rises[row.rises.len() - 1],
-        );
-        let seconds = (last.when.t - half.when.t) as f64 / 1e6;
-        found.push(Climb {
-            key: *key,
+        let seconds = (until.t - half.when.t) as f64 / 1e6;
+        Some(Climb {
+            key,
             stack: trace.stack(key.1),
+            shape: suspect.shape(),
             gained,
-            steps: steps.unwrap_or(calls).min(calls),
+            steps: suspect.steps(),
             from,
             until,
             rate: (seconds > 0.0).then(|| (last.peak - half.peak) as f64 / seconds),
-        });
-    }
+        })
+    };
+    let mut found: Vec<Climb> = rows(trace, usage).filter_map(climb).collect();
     found.sort_by_key(|climb| std::cmp::Reverse(climb.gained));
     found
 }

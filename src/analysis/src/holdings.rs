@@ -73,6 +73,15 @@ pub(crate) fn at_peak(trace: &Trace, usage: &Usage) -> Vec<Holder> {
     )
 }
 
+/// The stack of the line that held the most, at a moment when the process held so many bytes.
+/// Lines are known for the peak and for the end, and the nearer of those stands for the moment.
+pub(crate) fn largest_at(trace: &Trace, usage: &Usage, held: u64) -> Option<Arc<Stack>> {
+    let largest = |holders: Vec<Holder>| by_line(&holders).into_iter().next()?.stack;
+    let near_end = held.abs_diff(usage.totals.live) < held.abs_diff(usage.totals.peak);
+    let at_end = near_end.then(|| largest(live(trace, usage))).flatten();
+    at_end.or_else(|| largest(at_peak(trace, usage)))
+}
+
 /// Stacks that share the user's line, taken together.
 pub(crate) struct Line {
     pub bytes: u64,

@@ -47,6 +47,17 @@ fn speaks_of_evaluation(text: &str) -> bool {
             .any(|flag| text.contains(flag))
 }
 
+/// Whether a function that is named for evaluation calls a model with gradients on.
+pub(crate) fn predicts_with_gradients(stack: &Stack) -> bool {
+    // A unit test may well train.
+    let named = |frame: &Arc<Frame>| {
+        speaks_of_evaluation(frame.name()) && !frame.name().starts_with("test")
+    };
+    stack.grad == Some(true)
+        && stack.reading.module_call.is_some()
+        && path(stack).first().is_some_and(named)
+}
+
 /// Whether the source calls `backward` just after a line: a second training loop, at its first step.
 fn backward_follows(caller: &Frame, source: impl Fn(&Frame) -> Option<String>) -> bool {
     let below = |lines: u32| {

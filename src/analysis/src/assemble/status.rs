@@ -115,15 +115,10 @@ pub(super) fn coverage(job: &Job) -> Coverage {
                 },
             );
         }
-        let forked = trace
-            .header
-            .forked_from
-            .as_ref()
-            .is_some_and(|from| from.initialised);
         if let Some(init) = trace
             .init
             .as_ref()
-            .filter(|init| init.result != 0 && !forked && proc.is_worker())
+            .filter(|init| init.result != 0 && !trace.forked_after_init() && proc.is_worker())
         {
             note(format!("CUDA did not start (error {})", init.result), "");
         }

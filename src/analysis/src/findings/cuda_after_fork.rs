@@ -56,6 +56,7 @@ fn traced<'a>(scope: Scope<'_, 'a>, id: ProcId) -> Option<Fault<'a>> {
     let calls = trace
         .failures
         .iter()
+        .map(|(failure, _)| failure)
         .filter(|failure| !only_cleans_up(&failure.call));
     let (t, site) = init
         .chain(openings)
@@ -205,6 +206,8 @@ fn describe(scope: Scope, hits: &[&Fault]) -> Finding {
     finding.fact("fork_site", &forked);
     finding.fact("call_site", &called);
     finding.fact("children", distinct(hits.iter().map(|hit| hit.pid)));
+    // A child that runs only library code has no line of the user's but the fork's.
+    let called = called.filter(|called| Some(called) != forked.as_ref());
     if forked.is_some() {
         finding.say_at("then", "the fork was here", forked);
     }

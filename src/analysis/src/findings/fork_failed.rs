@@ -205,8 +205,7 @@ fn describe(scope: Scope, hits: &[&Failure]) -> Finding {
             spawn,
         ),
     };
-    finding.say("why", advice.why);
-    finding.advise(advice.fix, advice.code);
+    finding.explain(advice);
     if let (Some(size), Some(resident)) = (host.virtual_bytes, host.resident_bytes) {
         finding.say(
             "size",

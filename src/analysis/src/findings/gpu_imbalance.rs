@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use serde_json::json;
 
 use super::{Mistake, Scope, agree, distinct, gather, line_of};
 use crate::fold::Usage;
 use crate::holdings::{self, Line};
 use crate::job::{GpuId, ProcId};
-use crate::words::bytes;
+use crate::words::{GIB, bytes};
 use crate::{Finding, FindingId, Severity, Stack, Standing};
+
+/// The size that a gap is held against, if the driver does not give the GPU's.
+const USUAL_GPU: u64 = 40 * GIB;
 
 /// One process on one of its home GPUs.
 #[derive(Clone, Copy)]
@@ -37,8 +39,8 @@ fn outliers<'a>(scope: Scope<'_, 'a>, mut loads: Vec<Load<'a>>, part: f64) -> Ve
     };
     let size = |load: &Load| scope.gpus[load.gpu].device.total_bytes;
     let far_above = |load: &Load, other: &Load| {
-        let enough = size(load)
-            .is_some_and(|size| load.peak.saturating_sub(other.peak) as f64 >= size as f64 * part);
+        let least = size(load).unwrap_or(USUAL_GPU) as f64 * part;
+        let enough = load.peak.saturating_sub(other.peak) as f64 >= least;
         enough && load.peak * 2 >= other.peak * 3 && size(load) <= size(other)
     };
     let (heavy, usual): (Vec<Load>, Vec<Load>) =
@@ -206,7 +208,7 @@ fn describe(scope: Scope, hits: &[&Excess]) -> Finding {
         let thread = line
             .stack
             .as_ref()
-            .filter(|stack| stack.python.is_empty() && stack.reading.backward);
+            .filter(|stack| stack.is_backward_thread());
         match thread {
             Some(_) => finding.say(
                 "also",
@@ -227,10 +229,6 @@ fn describe(scope: Scope, hits: &[&Excess]) -> Finding {
     }
     finding.fact("peak_bytes", heavy.peak);
     finding.fact("typical_bytes", typical.peak);
-    let sites = lines
-        .iter()
-        .take(10)
-        .map(|line| json!({"site": line_of(line.stack.as_ref()), "bytes": line.bytes}));
-    finding.fact("sites", sites.collect::<Vec<_>>());
+    finding.list_sites(lines);
     finding
 }

@@ -16,6 +16,8 @@ use crate::{End, Finding, FindingId, Severity};
 const SIGKILL: i32 = 9;
 /// Hang-up, interrupt, a closed pipe and a plain `kill`: somebody asked it to stop.
 const REQUESTS: &[i32] = &[1, 2, 13, 15];
+/// The signals by which a program's own fault ends it.
+const CRASHES: &[i32] = &[4, 5, 6, 7, 8, 11, 31];
 /// A launcher waits at least this long after asking before it kills.
 const GRACE: u64 = 10 * SECOND;
 
@@ -360,17 +362,34 @@ fn describe(scope: Scope, hits: &[&Death], failed: &[ProcId]) -> Finding {
         );
     } else if asked(death.signal) {
         finding.advise("nothing, if you stopped the job; otherwise look for a time limit or a preemption in the scheduler's log", None);
-    } else if death.signal.is_some_and(|signal| signal != SIGKILL) {
-        finding.advise(
-            "it crashed in native code; run it again with a Python traceback on crashes",
-            Some("export PYTHONFAULTHANDLER=1".into()),
-        );
+    } else if death.signal.is_some_and(|signal| CRASHES.contains(&signal)) {
+        let python = trace.stacks().any(|stack| !stack.python.is_empty());
+        match python {
+            true => finding.advise(
+                "it crashed in native code; run it again with a Python traceback on crashes",
+                Some("export PYTHONFAULTHANDLER=1".into()),
+            ),
+            false => finding.advise(
+                "it crashed; run it again under a debugger, or with core dumps on",
+                None,
+            ),
+        }
+    } else if death.signal.is_some() {
+        finding.say("why", "the traces do not show who sent the signal, and have no sign of the kernel's OOM killer");
+        finding.advise("nothing, if its parent or you ended it on purpose; otherwise check dmesg and the scheduler's log", None);
     } else {
         finding.say(
             "why",
             "only a signal ends a process so, and the traces show no sign of the kernel's OOM killer",
         );
-        finding.advise("the launcher's log names the signal and the first rank to go; also check dmesg and the scheduler's log", None);
+        let witness = match proc.rank {
+            Some(_) => "the launcher's log names the signal and the first rank to go",
+            None => "its exit status in the shell, less 128, is the signal's number",
+        };
+        finding.advise(
+            format!("{witness}; also check dmesg and the scheduler's log"),
+            None,
+        );
     }
     if !failed.is_empty() && death.child.is_none() {
         finding.say(

@@ -1,18 +1,15 @@
 //! `memory-growth`: a call site grows step after step.
 
-use std::sync::Arc;
-
 use gpuwatch_trace::Kind;
-use serde_json::json;
 
 use super::{Mistake, Scope, agree, distinct, gather, line_of};
 use crate::advice::Advice;
-use crate::fold::{Row, Usage};
-use crate::growth::{Climb, climbs};
-use crate::holdings::{Line, by_line};
+use crate::fold::Usage;
+use crate::growth::{Climb, Shape, climbs};
+use crate::holdings::{Line, by_line, is_segment};
 use crate::job::{GpuId, ProcId};
 use crate::words::{MIB, bytes, count, duration};
-use crate::{Cause, Finding, FindingId, Holder, Severity, Stack};
+use crate::{Cause, End, Finding, FindingId, Holder, Severity, Trace};
 
 /// A smaller gain, such as a list of losses, is not worth a warning.
 const LEAST_GAIN: u64 = 16 * MIB;
@@ -22,11 +19,28 @@ struct Leak<'a> {
     /// `None` for pinned memory.
     gpu: Option<GpuId>,
     climbs: Vec<Climb<'a>>,
-    stack: Option<Arc<Stack>>,
+    /// The place in `climbs` of the row that the finding points at.
+    lead: usize,
     gained: u64,
     ran_out: bool,
-    /// Whether it looks like a key-value cache, which grows by design until its sequence ends.
+    /// Whether it looks like a key-value cache, or like the loading of data that went well.
     by_design: bool,
+}
+
+impl<'a> Leak<'a> {
+    fn lead(&self) -> &Climb<'a> {
+        &self.climbs[self.lead]
+    }
+
+    fn steps(&self) -> u64 {
+        self.lead().steps.max(1)
+    }
+
+    /// Bytes in each second.
+    fn rate(&self) -> Option<f64> {
+        let rates = self.climbs.iter().filter_map(|climb| climb.rate);
+        Some(rates.sum()).filter(|&rate| rate > 0.0)
+    }
 }
 
 fn lines(climbs: &[Climb]) -> Vec<Line> {
@@ -38,44 +52,69 @@ fn lines(climbs: &[Climb]) -> Vec<Line> {
     by_line(&climbs.iter().map(holder).collect::<Vec<_>>())
 }
 
-/// The stack of the line that gained the most, and the steps that it took.
-pub(super) fn leading_line<'a>(climbs: &[Climb<'a>]) -> (Option<&'a Arc<Stack>>, u64) {
+/// The place of the largest row of the line that gained the most.
+pub(super) fn leading(climbs: &[Climb]) -> usize {
     let top = lines(climbs).into_iter().next().and_then(|line| line.stack);
-    let climb = climbs.iter().find(|climb| climb.stack == top.as_ref());
-    climb.map_or((None, 0), |climb| (climb.stack, climb.steps))
+    let is_top = |climb: &Climb| climb.stack == top.as_ref();
+    climbs.iter().position(is_top).unwrap_or(0)
 }
 
-pub(super) fn advice(stack: Option<&Arc<Stack>>, kind: Kind) -> Advice {
-    match stack.and_then(|stack| stack.grad) {
-        _ if kind == Kind::Imported => Advice::new(
+/// Whether a model that is not being trained replaces its state with a longer one.
+fn is_key_value_cache(climb: &Climb) -> bool {
+    let stack = climb.stack.filter(|stack| stack.grad == Some(false));
+    climb.shape == Shape::Lengthening && stack.is_some_and(|s| s.reading.module_call.is_some())
+}
+
+/// Why a row grows, and what to change. `ran_out` says that a request was refused there.
+pub(super) fn advice(climb: &Climb, ran_out: bool) -> Advice {
+    let grad = climb.stack.and_then(|stack| stack.grad) == Some(true);
+    match climb.shape {
+        _ if climb.key.0 == Kind::Imported => Advice::new(
             "memory that is imported from another process stays mapped, and its owner cannot free it",
             "close each imported handle when its work is done (cudaIpcCloseMemHandle)",
             None,
         ),
-        Some(true) => Advice::new(
-            "something keeps these tensors from every step: a list, a cache, or a running total of a loss, which holds each step's whole graph",
-            "keep only numbers or detached tensors from step to step, as in",
-            Some("total += loss.item()  # or loss.detach()".into()),
-        ),
-        Some(false) => Advice::new(
-            "something keeps these tensors from every step, such as a list or a cache",
-            "drop them when they are used, or move those that must be kept to the CPU with .cpu()",
+        Shape::Lengthening if is_key_value_cache(climb) => Advice::new(
+            "the model replaces a few tensors with longer ones in each step, as a key-value cache does",
+            match ran_out {
+                true => "use shorter sequences, or fewer of them at once",
+                false => "nothing, if the sequences end before the GPU is full",
+            },
             None,
         ),
-        None => Advice::new(
-            "this line allocates in every step, and the memory is not freed",
-            "free it in each step, or allocate it once and reuse it",
+        Shape::Lengthening => Advice::new(
+            "this line's memory is freed, but each step asks for more than the last, as when inputs lengthen or a result is extended by copying",
+            "put a bound on that size, or collect the result in host memory",
+            None,
+        ),
+        Shape::Training if grad => Advice::new(
+            "something keeps these tensors from every step: a list, a cache, or a running total of a loss, which holds each step's whole graph",
+            "keep only numbers, or detached copies on the CPU, from step to step, as in",
+            Some("total += loss.item()  # or loss.detach().cpu()".into()),
+        ),
+        Shape::Inference if grad => Advice::new(
+            "something keeps these tensors from every step; gradients are on, so a result that is kept holds its step's whole graph",
+            "if no backward pass is meant, run the loop under torch.no_grad(); keep results with .item() or .detach().cpu()",
+            None,
+        ),
+        Shape::Training | Shape::Inference => Advice::new(
+            "something keeps this memory from every step, such as a list or a cache",
+            "drop it when it is used, or move tensors that must be kept to the CPU with .cpu()",
+            None,
+        ),
+        Shape::Plain | Shape::Filling => Advice::new(
+            "a loop allocates here and keeps the memory: a leak, unless it is meant to load or build that much, which the trace cannot tell",
+            match ran_out {
+                true => {
+                    "if it is a leak, free the memory in each step or reuse it; if all of it is needed, keep part of it in host memory"
+                }
+                false => {
+                    "if it is a leak, free the memory in each step or reuse it; if it is meant, use --allow memory-growth"
+                }
+            },
             None,
         ),
     }
-}
-
-/// Whether a model that is not being trained replaces a few tensors with ever longer ones.
-fn lengthens_state(usage: &Usage, climb: &Climb) -> bool {
-    let inferring =
-        |stack: &Arc<Stack>| stack.reading.module_call.is_some() && stack.grad == Some(false);
-    let few_blocks = |row: &Row| row.most_blocks <= row.allocations / 8;
-    climb.stack.is_some_and(inferring) && usage.rows.get(&climb.key).is_some_and(few_blocks)
 }
 
 pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
@@ -104,14 +143,16 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
             let climbs = climbs(proc.trace, usage, proc.trace.progress, cause.is_some());
             let gained = climbs.iter().map(|climb| climb.gained).sum();
             if gained >= LEAST_GAIN {
-                let stack = leading_line(&climbs).0.cloned();
-                let by_design =
-                    cause.is_none() && climbs.iter().all(|climb| lengthens_state(usage, climb));
+                let finished = proc.end == End::Exited && !proc.exited_badly();
+                let meant = |climb: &Climb| {
+                    is_key_value_cache(climb) || climb.shape == Shape::Filling && finished
+                };
+                let by_design = cause.is_none() && climbs.iter().all(meant);
                 leaks.push(Leak {
                     id,
                     gpu,
+                    lead: leading(&climbs),
                     climbs,
-                    stack,
                     gained,
                     ran_out: cause.is_some(),
                     by_design,
@@ -125,8 +166,8 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
         |leak| {
             (
                 leak.by_design,
-                leak.climbs[0].key.0,
-                line_of(leak.stack.as_ref()),
+                leak.lead().key.0,
+                line_of(leak.lead().stack),
             )
         },
         place,
@@ -134,11 +175,22 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
     )
 }
 
+/// The most that a process needed. Tensors can grow into their allocator's unused cache.
+fn needed(trace: &Trace, usage: &Usage, growing: Kind) -> u64 {
+    let Some(tensors) = (usage.totals.tensors.as_ref()).filter(|_| growing == Kind::Tensor) else {
+        return usage.totals.peak;
+    };
+    let rows = usage.rows.iter();
+    let libraries = rows.filter(|&(&key, _)| key.0.is_device() && !is_segment(trace, usage, key));
+    let own = libraries.fold(tensors.peak, |sum, (_, row)| sum.saturating_add(row.peak));
+    own.min(usage.totals.peak.max(tensors.peak))
+}
+
 /// What is left of a GPU, going by every traced process that was on it at the leak's last line.
 fn room(scope: Scope, leak: &Leak) -> Option<u64> {
     let (card, now) = (
         &scope.gpus[leak.gpu?],
-        scope[leak.id].first() + leak.climbs[0].until.t,
+        scope[leak.id].first() + leak.lead().until.t,
     );
     let present = card
         .users
@@ -147,7 +199,7 @@ fn room(scope: Scope, leak: &Leak) -> Option<u64> {
     let held = present.map(|&(id, ordinal)| {
         let usage = &scope[id].trace.gpus[&ordinal];
         let own = if id == leak.id {
-            usage.totals.peak
+            needed(scope[id].trace, usage, leak.lead().key.0)
         } else {
             usage.timeline.live_at(now - scope[id].first())
         };
@@ -173,7 +225,8 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
         .unwrap_or(hits[0]);
     let ids = distinct(hits.iter().map(|hit| hit.id));
     let gpus: Vec<GpuId> = hits.iter().filter_map(|hit| hit.gpu).collect();
-    let (kind, steps) = (leak.climbs[0].key.0, leading_line(&leak.climbs).1.max(1));
+    let lead = leak.lead();
+    let (kind, steps) = (lead.key.0, leak.steps());
     let per_step = leak.gained / steps;
     let what = match kind {
         Kind::Imported => " of imports",
@@ -197,20 +250,10 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
         Severity::Warning
     };
     let mut finding = scope.finding(FindingId::MemoryGrowth, severity, &ids, &gpus, summary);
-    scope.locate(
-        &mut finding,
-        leak.id,
-        leak.stack.as_ref(),
-        leak.climbs[0].from.t,
-    );
+    scope.locate(&mut finding, leak.id, lead.stack, lead.from.t);
     finding.bytes = Some(hits.iter().map(|hit| hit.gained).sum());
 
-    let rate = leak
-        .climbs
-        .iter()
-        .filter_map(|climb| climb.rate)
-        .reduce(|a, b| a + b)
-        .filter(|&rate| rate > 0.0);
+    let rate = leak.rate();
     let per_minute = rate.map(|rate| (rate * 60.0) as u64);
     let pace = per_minute.map_or(String::new(), |rate| {
         format!(", about {} a minute", bytes(rate))
@@ -228,9 +271,14 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
             count(steps as usize, "step")
         ),
     );
-    let room = room(scope, leak).filter(|_| !leak.ran_out);
-    let steps_left = room.map(|room| room / per_step.max(1));
-    let seconds_left = room.zip(rate).map(|(room, rate)| room as f64 / rate);
+    // Managed memory moves to the host when the GPU is full.
+    let room = room(scope, leak).filter(|_| !leak.ran_out && kind != Kind::Managed);
+    // Ranks that leak onto one GPU fill it together.
+    let beside = || hits.iter().filter(|hit| hit.gpu == leak.gpu);
+    let joint_step: u64 = beside().map(|hit| hit.gained / hit.steps()).sum();
+    let joint_rate = rate.map(|_| beside().filter_map(|hit| hit.rate()).sum::<f64>());
+    let steps_left = room.map(|room| room / joint_step.max(1));
+    let seconds_left = room.zip(joint_rate).map(|(room, rate)| room as f64 / rate);
     if let (Some(steps), Some(gpu)) = (steps_left, leak.gpu) {
         let time = seconds_left.map_or(String::new(), |seconds| {
             format!(" ({})", duration((seconds * 1e6) as u64))
@@ -238,7 +286,7 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
         finding.say(
             "next",
             format!(
-                "at this rate {} is full in about {}{time}",
+                "if this goes on, {} is full in about {}{time}",
                 scope.gpu_name(gpu),
                 count(steps as usize, "more step")
             ),
@@ -257,16 +305,7 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
             scope.site(leak.id, line.stack.as_ref()),
         );
     }
-    let advice = match leak.by_design {
-        true => Advice::new(
-            "the model replaces a few tensors with longer ones in each step, as a key-value cache does",
-            "nothing, if the sequences end before the GPU is full",
-            None,
-        ),
-        false => advice(leak.stack.as_ref(), kind),
-    };
-    finding.say("why", advice.why);
-    finding.advise(advice.fix, advice.code);
+    finding.explain(advice(lead, leak.ran_out));
 
     finding.fact("kind", kind);
     finding.fact("steps", steps);
@@ -277,10 +316,6 @@ fn describe(scope: Scope, hits: &[&Leak]) -> Finding {
         "seconds_until_full",
         seconds_left.map(f64::round).map(|seconds| seconds as u64),
     );
-    let sites = lines
-        .iter()
-        .take(10)
-        .map(|line| json!({"site": line_of(line.stack.as_ref()), "bytes": line.bytes}));
-    finding.fact("sites", sites.collect::<Vec<_>>());
+    finding.list_sites(&lines);
     finding
 }

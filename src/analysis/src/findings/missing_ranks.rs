@@ -95,14 +95,16 @@ pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Option<Mistake> {
         finding.advise(format!("every node needs LD_PRELOAD and GPUWATCH_DIR: {how}. Then gather all nodes' traces under one directory"), None);
     } else {
         let why = match (cut_short, ranks().any(|proc| proc.end == End::Running)) {
-            (true, _) => "the job failed, perhaps before they first used CUDA",
-            (_, true) => "they have not used CUDA yet, or run without LD_PRELOAD",
+            (true, _) => "the job failed, perhaps before every rank had used CUDA",
+            (_, true) => {
+                "a rank has no trace until it uses CUDA, nor if it runs without LD_PRELOAD"
+            }
             _ => {
-                "they never used CUDA, or ran without LD_PRELOAD, or their traces are not among the files that were read"
+                "a rank is missing if it never used CUDA, ran without LD_PRELOAD, or wrote its trace elsewhere"
             }
         };
         finding.say("why", why);
-        finding.advise(format!("check their output for an early error or a line from gpuwatch. Every rank needs LD_PRELOAD and GPUWATCH_DIR: {how}"), None);
+        finding.advise(format!("check the job's output for an early error or a line from gpuwatch. Every rank needs LD_PRELOAD and GPUWATCH_DIR: {how}"), None);
     }
     finding.fact("world_size", world);
     finding.fact("traced", traced);

@@ -1,5 +1,6 @@
 //! The rules. Each file looks at one attempt of a job for one kind of finding.
 
+mod blame;
 mod context_failed;
 mod cuda_after_fork;
 mod fork_failed;
@@ -23,6 +24,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde_json::json;
 
+use crate::advice::Advice;
+use crate::holdings::Line;
 use crate::job::{GpuId, Job, Proc, ProcId};
 use crate::{Cause, Detail, Evidence, Finding, FindingId, Severity, Site, Stack};
 
@@ -208,6 +211,18 @@ impl Finding {
 
     fn fact(&mut self, name: &str, value: impl serde::Serialize) {
         self.evidence.facts.insert(name.into(), json!(value));
+    }
+
+    /// Puts the largest lines in the evidence.
+    fn list_sites(&mut self, lines: &[Line]) {
+        let site = |line: &Line| json!({"site": line_of(line.stack.as_ref()), "bytes": line.bytes});
+        self.fact("sites", Vec::from_iter(lines.iter().take(10).map(site)));
+    }
+
+    /// Gives the reason and the fix.
+    fn explain(&mut self, advice: Advice) {
+        self.say("why", advice.why);
+        self.advise(advice.fix, advice.code);
     }
 
     /// Sets the fix: a sentence, and code to paste if there is any.

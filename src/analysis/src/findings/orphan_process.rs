@@ -21,6 +21,8 @@ struct Orphan<'a> {
     gpu: GpuId,
     usage: &'a Usage,
     held: u64,
+    /// When it was known to hold that, on its machine's clock.
+    met_at: u64,
     /// Whether it was still there when a later job or attempt began.
     in_the_way: bool,
 }
@@ -131,6 +133,7 @@ pub(super) fn find(scope: Scope) -> Vec<Mistake> {
                     gpu,
                     usage,
                     held: live + usage.context_bytes().unwrap_or(0),
+                    met_at: proc.first() + t,
                     in_the_way,
                 });
             }
@@ -232,15 +235,26 @@ fn describe(scope: Scope, hits: &[&Orphan]) -> Finding {
     };
     let mut finding = scope.finding(FindingId::OrphanProcess, severity, &ids, &gpus, summary);
     let trace = scope[first.id].trace;
-    let lines = holdings::by_line(&holdings::at_peak(trace, first.usage));
+    let allocated = first.held - first.usage.context_bytes().unwrap_or(0);
+    let stack = holdings::largest_at(trace, first.usage, allocated);
     scope.locate(
         &mut finding,
         first.id,
-        lines.first().and_then(|line| line.stack.as_ref()),
+        stack.as_ref(),
         trace.reparented_at.unwrap_or(trace.progress.t),
     );
     finding.bytes = Some(held).filter(|&held| held > 0);
-    let age = |id: ProcId| scope[id].last() - scope[id].born();
+    // A process that waits writes a line only now and then.
+    let age = |id: ProcId| {
+        let proc = &scope[id];
+        let unwritten = proc
+            .observed
+            .file_age_us
+            .filter(|_| proc.end == End::Running);
+        let latest = proc.last() + unwritten.unwrap_or(0).min(proc.heartbeat_us());
+        let met = hits.iter().filter(|hit| hit.id == id).map(|hit| hit.met_at);
+        met.fold(latest, u64::max) - proc.born()
+    };
     for &id in ids.iter().take(3) {
         let command = words::command(&scope[id].trace.header.command, 60);
         finding.say(

@@ -6,7 +6,7 @@ use gpuwatch_trace::Ordinal;
 use serde_json::json;
 
 use super::{Mistake, Scope, agree, distinct, gather, line_of};
-use crate::advice::{for_stray, stray_cause};
+use crate::advice::Stray;
 use crate::fold::Usage;
 use crate::job::{GpuId, ProcId, opening_stack};
 use crate::words::{bytes, count};
@@ -38,7 +38,6 @@ fn visits<'a>(scope: Scope<'_, 'a>, standing: Standing) -> Vec<Visit<'a>> {
         }
         for (ordinal, usage) in with(standing) {
             let stack = opening_stack(proc, usage);
-            let tid = usage.opening.as_ref().map(|opening| opening.tid);
             let dragged = with(Standing::PeerCopy)
                 .filter(|_| fullest.is_some_and(|(source, _)| source == ordinal));
             all.push(Visit {
@@ -47,7 +46,7 @@ fn visits<'a>(scope: Scope<'_, 'a>, standing: Standing) -> Vec<Visit<'a>> {
                 gpu: proc.gpus[&ordinal],
                 usage,
                 stack,
-                cause: stray_cause(proc, ordinal, stack.map(|stack| &**stack), tid),
+                cause: Stray::new(&scope, id, ordinal, stack).cause(),
                 dragged: dragged
                     .map(|(other, usage)| (proc.gpus[&other], usage))
                     .collect(),
@@ -115,8 +114,13 @@ fn whose(scope: Scope, hits: &[&Visit], gpus: &[GpuId]) -> String {
     match owners.as_slice() {
         _ if hits[0].cause == Cause::HelperProcess => {
             format!(
-                ", and {} no GPU work",
-                agree(distinct(hits.iter().map(|hit| hit.id)).len(), "does", "do")
+                ", and {} {} GPU work",
+                agree(distinct(hits.iter().map(|hit| hit.id)).len(), "does", "do"),
+                if hits.iter().all(|hit| hit.usage.totals.launches == 0) {
+                    "no"
+                } else {
+                    "next to no"
+                }
             )
         }
         [] if gpus.len() == 1 => format!(
@@ -208,17 +212,7 @@ fn stray(scope: Scope, hits: &[&Visit]) -> Finding {
         );
     }
 
-    let label = &scope.gpus[first.gpu].label;
-    let advice = for_stray(
-        &scope,
-        first.id,
-        label,
-        first.cause,
-        first.stack.map(|stack| &**stack),
-        finding.site.as_ref(),
-    );
-    finding.say("why", advice.why);
-    finding.advise(advice.fix, advice.code);
+    finding.explain(Stray::new(&scope, first.id, first.ordinal, first.stack).advice());
     // Mending the line that opened the context would only hand it to the next one.
     let lines = holdings::by_line(&holdings::at_peak(scope[first.id].trace, first.usage));
     if let Some(most) = lines
@@ -231,6 +225,22 @@ fn stray(scope: Scope, hits: &[&Visit]) -> Finding {
             bytes(most.bytes)
         );
         finding.say_at("also", text, scope.site(first.id, most.stack.as_ref()));
+    }
+    let closed_early = |hit: &&Visit| {
+        let usages = scope[hit.id].trace.used().map(|(_, usage)| usage);
+        let opened = usages
+            .filter_map(|usage| usage.opening.as_ref())
+            .map(|opening| opening.t);
+        hit.usage
+            .closed_at
+            .is_some_and(|closed| opened.max() > Some(closed))
+    };
+    if hits.iter().all(closed_early) {
+        let them = agree(hits.len(), "it was", "they were");
+        finding.say(
+            "note",
+            format!("{them} closed again, so that cost did not last"),
+        );
     }
     if first
         .usage

@@ -94,14 +94,16 @@ pub(crate) struct Row {
     pub blocks: u64,
     /// The most blocks seen at once. Tear-down does not erase it.
     pub most_blocks: u64,
+    /// Its blocks and its allocations when the number of blocks last rose by a quarter.
+    multiplied: (u64, u64),
     pub allocations: u64,
     pub peak: u64,
     /// The highest level that it has stayed above from one sight of it to the next.
     pub floor: u64,
     /// Its allocations when it was last seen to have given nearly everything back.
-    pub emptied_at: Option<u64>,
+    emptied_at: u64,
     /// The same, once it has filled again: tear-down empties a leak too.
-    pub drained_at: Option<u64>,
+    pub drained_at: u64,
     /// Its live bytes when a sample last had it.
     pub sampled: u64,
     pub backward_frees: u64,
@@ -114,6 +116,23 @@ pub(crate) struct Row {
 const MOST_RISES: usize = 16;
 
 impl Row {
+    /// Takes in the number of live blocks, after [`Self::update`].
+    pub fn count_blocks(&mut self, blocks: u64) {
+        self.blocks = blocks;
+        self.most_blocks = self.most_blocks.max(blocks);
+        // A block and its replacement are both live for a moment.
+        if blocks.saturating_sub(self.multiplied.0) > self.multiplied.0 / 4 + 2 {
+            self.multiplied = (blocks, self.allocations);
+        }
+    }
+
+    /// Whether it replaces its blocks, and holds no more of them now than it did early on.
+    pub fn replaces_blocks(&self) -> bool {
+        let first = self.rises.first().map_or(0, |rise| rise.allocations);
+        self.most_blocks <= self.allocations / 4
+            && self.multiplied.1 <= first.midpoint(self.allocations)
+    }
+
     /// Takes in the row's figures; `low` is its least since it was last seen.
     pub fn update(&mut self, when: Progress, live: u64, low: u64, peak: u64, allocations: u64) {
         if allocations > self.allocations {
@@ -123,7 +142,7 @@ impl Row {
         self.floor = self.floor.max(low);
         self.allocations = self.allocations.max(allocations);
         if low < self.peak / 16 {
-            self.emptied_at = Some(self.allocations);
+            self.emptied_at = self.allocations;
         }
         if live > self.peak / 2 {
             self.drained_at = self.emptied_at;

@@ -75,13 +75,11 @@ impl Trace {
             .site_live
             .saturating_sub(if allocated { block.bytes } else { 0 });
         let count = row.allocations + u64::from(allocated);
-        row.blocks = if allocated {
-            row.blocks + 1
-        } else {
-            row.blocks.saturating_sub(1)
-        };
-        row.most_blocks = row.most_blocks.max(row.blocks);
         row.update(when, block.site_live, low, block.site_live, count);
+        row.count_blocks(
+            row.blocks
+                .saturating_add_signed(if allocated { 1 } else { -1 }),
+        );
         if allocated {
             usage.last_work = when;
             usage.churn = usage.churn.max(block.frees);
@@ -148,8 +146,7 @@ impl Trace {
             };
             row.update(when, totals.live, low, totals.peak, totals.allocations);
             row.sampled = totals.live;
-            row.most_blocks = row.most_blocks.max(totals.blocks);
-            row.blocks = totals.blocks;
+            row.count_blocks(totals.blocks);
             row.backward_frees = totals.backward_frees;
         }
         self.pinned_peak = self.pinned_peak.max(sample.pinned_peak).max(sample.pinned);

@@ -56,7 +56,8 @@ pub struct Trace {
     pub(crate) last_site: Option<SiteId>,
     pub(crate) idle: Option<Idle>,
     pub(crate) host: HostSide,
-    pub(crate) failures: Vec<Failure>,
+    /// Calls that failed, and how far the process had come.
+    pub(crate) failures: Vec<(Failure, Progress)>,
     pub(crate) gaps: BTreeMap<Gap, String>,
     pub(crate) nvml_answered: bool,
     pub(crate) reparented_at: Option<u64>,
@@ -178,7 +179,7 @@ impl Trace {
                 self.usage(Some(nvml.gpu)).read_nvml(&nvml, pid);
             }
             Record::Failure(failure) if self.failures.len() < MOST_FAILURES => {
-                self.failures.push(failure);
+                self.failures.push((failure, self.progress));
             }
             Record::Failure(_) => {}
             Record::Host(host) => self.host.read(host),
@@ -212,6 +213,11 @@ impl Trace {
 
     pub(crate) fn var(&self, name: &str) -> Option<&str> {
         self.header.env.get(name).map(String::as_str)
+    }
+
+    /// Whether the process was forked from one that had started the driver.
+    pub(crate) fn forked_after_init(&self) -> bool {
+        (self.header.forked_from.as_ref()).is_some_and(|from| from.initialised)
     }
 
     /// The GPUs on which the process had a context or memory.

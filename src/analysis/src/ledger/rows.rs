@@ -210,12 +210,8 @@ pub(super) fn tenant_row(scope: Scope, tenant: &Tenant, refused_id: ProcId, now:
             .is_some_and(|t| scope[id].first() + t < now)
     };
     let outside = !scope.has(tenant.id) || left_over(tenant.id) && !left_over(refused_id);
-    let lines = by_line(&holdings::at_peak(proc.trace, tenant.usage));
-    let top = lines
-        .into_iter()
-        .next()
-        .filter(|_| tenant.held > 0)
-        .and_then(|line| line.stack);
+    let top =
+        holdings::largest_at(proc.trace, tenant.usage, tenant.held).filter(|_| tenant.held > 0);
     let stack = top.or_else(|| opening_stack(proc, tenant.usage).cloned());
     let base = LedgerRow {
         pid: Some(proc.pid()),

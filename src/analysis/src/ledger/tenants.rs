@@ -94,13 +94,7 @@ pub(super) fn match_entries<'a>(
                 || scope[id].trace.used().any(|(_, usage)| sized_by_pid(usage))
         }
     };
-    let by_pid = |other| {
-        if own_pids {
-            namespace(other) == namespace(id)
-        } else {
-            false
-        }
-    };
+    let by_pid = |other| own_pids && namespace(other) == namespace(id);
     let mut left: Vec<&NvmlProcess> = list.iter().collect();
     for tenant in tenants.iter_mut().filter(|tenant| by_pid(tenant.id)) {
         let place = left

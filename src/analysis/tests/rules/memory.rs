@@ -215,3 +215,25 @@ fn a_gpus_peak_counts_only_what_was_held_at_once() {
         10 * GIB
     );
 }
+
+#[test]
+fn imbalance_is_found_where_the_driver_gives_no_size() {
+    let mut program = (0..4).fold(Program::new(7), Program::work);
+    for record in &mut program.records {
+        if let gpuwatch_trace::Record::Gpu(gpu) = record {
+            gpu.total_bytes = None;
+        }
+    }
+    let program = program.alloc(0, 6 * GIB, "train.py:30:gather").exit(0);
+    assert_eq!(problems(&report([program])), ["gpu-imbalance"]);
+}
+
+#[test]
+fn ranks_that_leak_onto_one_gpu_fill_it_together() {
+    let rank = |rank| steps(Program::rank(rank, 2).work(0), 100, |_| 8 * MIB).exit(0);
+    let report = report([rank(0), rank(1)]);
+    let mut findings = report.findings.iter();
+    let left = findings.find_map(|finding| finding.evidence.facts.get("steps_until_full"));
+    let expected = (16 * 1024 - 2 * (1024 + 800 + 50)) / 16;
+    assert!(left.unwrap().as_u64().unwrap().abs_diff(expected) <= 4);
+}

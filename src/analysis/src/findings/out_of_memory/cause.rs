@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use gpuwatch_trace::{Kind, Ordinal};
 
+use super::checkpoint::{Loaded, loaded};
 use crate::findings::Scope;
 use crate::fold::Refused;
 use crate::growth::{Climb, climbs};
@@ -23,6 +24,7 @@ pub(super) struct Diagnosis<'a> {
     /// Other causes that account for a twentieth of the GPU, the largest first.
     pub contributing: Vec<(Cause, u64)>,
     pub climbs: Vec<Climb<'a>>,
+    pub loaded: Loaded,
     pub untrained: Option<Untrained<'a>>,
     /// What the process itself held, its context included.
     pub own: u64,
@@ -121,12 +123,7 @@ pub(super) fn diagnose<'a>(
         .iter_mut()
         .for_each(|climb| climb.gained = climb.gained.min(held_then(climb)));
 
-    let holders = account.ledger.holders.iter();
-    let loaded = holders.filter(|h| {
-        h.stack
-            .as_ref()
-            .is_some_and(|s| s.reading.deserialiser && !s.reading.collective)
-    });
+    let loaded = loaded(scope, id, usage, refused, &account.ledger.holders);
     // Where tensors are not seen, the only cache is a pool's, and only its own requests can use it.
     let from_framework = matches!(record.kind, Kind::Tensor | Kind::Pool)
         || crate::holdings::is_segment(trace, usage, (record.kind, record.site))
@@ -141,10 +138,7 @@ pub(super) fn diagnose<'a>(
     let mut shares = vec![
         (Cause::OutsideProcess, account.sum(RowKind::OutsideProcess)),
         (Cause::OtherRanks, account.sum(RowKind::JobProcess)),
-        (
-            Cause::CheckpointLoad,
-            loaded.map(|holder| holder.bytes).sum(),
-        ),
+        (Cause::CheckpointLoad, loaded.bytes),
         (Cause::Growth, climbs.iter().map(|climb| climb.gained).sum()),
         (cache, account.sum(RowKind::Cache)),
     ];
@@ -187,6 +181,7 @@ pub(super) fn diagnose<'a>(
         bytes,
         contributing: shares,
         climbs,
+        loaded,
         untrained,
         own,
     }

@@ -1,6 +1,7 @@
 //! `out-of-memory`: a request was refused. Who held every byte then, and which of them to blame.
 
 mod cause;
+mod checkpoint;
 mod explain;
 
 use std::sync::Arc;
@@ -16,7 +17,6 @@ use crate::ledger::{self, Account, Moment};
 use crate::words::{SECOND, bytes, count};
 use crate::{End, Finding, FindingId, Severity, Stack};
 use cause::Diagnosis;
-pub(super) use explain::{blame_job, blame_outsiders};
 
 /// A refusal that stands for those of one process on one GPU.
 struct Case<'a> {

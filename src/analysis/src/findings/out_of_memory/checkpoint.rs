@@ -1,0 +1,136 @@
+//! What loading a checkpoint to the CPU would win back.
+//!
+//! A model copies its weights out of a checkpoint, and the loaded ones are then spare. But an
+//! optimizer takes over the tensors that are already on its GPU, and a model can be loaded whole.
+//! Those bytes would be on the GPU however they were loaded. The trace does not show who refers to
+//! a tensor, so bytes count as spare unless there is a sign that they are in use.
+
+use std::sync::Arc;
+
+use gpuwatch_trace::Kind;
+
+use crate::findings::Scope;
+use crate::fold::{Refused, RowKey, Usage};
+use crate::holdings::{Line, by_line};
+use crate::job::ProcId;
+use crate::{Frame, Holder, Stack, advice};
+
+/// The block that PyTorch gives a single number.
+const SCALAR: u64 = 512;
+
+/// What a process still holds from deserialisers, less what it is seen to use.
+pub(super) struct Loaded {
+    pub bytes: u64,
+    /// What was left out of `bytes`.
+    pub in_use: u64,
+    /// The load that left the most.
+    pub stack: Option<Arc<Stack>>,
+    /// Whether the job is seen to have its own copies, so that none of `bytes` is in use.
+    pub all_spare: bool,
+}
+
+fn is_load(stack: &Stack) -> bool {
+    stack.reading.deserialiser && !stack.reading.collective
+}
+
+fn is_optimizers(frame: &Frame) -> bool {
+    frame.path().contains("torch/optim/")
+}
+
+fn in_optimizer(stack: &Stack) -> bool {
+    stack.python.iter().any(|frame| is_optimizers(frame))
+}
+
+/// Whether an optimizer is making its state, or copying a checkpoint's.
+fn makes_state(stack: &Stack) -> bool {
+    in_optimizer(stack) && stack.reading.building
+}
+
+/// Whether a stack is in the step of an optimizer that keeps two tensors for each weight.
+fn steps_adam(stack: &Stack) -> bool {
+    let is_adam = |frame: &Arc<Frame>| is_optimizers(frame) && frame.path().contains("adam");
+    !stack.reading.building && stack.python.iter().any(is_adam)
+}
+
+pub(super) fn loaded(
+    scope: Scope,
+    id: ProcId,
+    usage: &Usage,
+    refused: &Refused,
+    holders: &[Holder],
+) -> Loaded {
+    let trace = scope[id].trace;
+    let those = |test: fn(&Stack) -> bool| {
+        (holders.iter()).filter(move |holder| holder.stack.as_deref().is_some_and(test))
+    };
+    let sum = |test| those(test).fold(0u64, |sum, holder| sum.saturating_add(holder.bytes));
+    let tensors = || {
+        let rows = usage
+            .rows
+            .iter()
+            .filter(|(key, _)| matches!(key.0, Kind::Tensor | Kind::Pool));
+        rows.filter_map(|(key, row)| Some((trace.stack(key.1)?, row)))
+    };
+    let at = trace.stack(refused.record.site);
+    let seen = |test: fn(&Stack) -> bool| {
+        at.is_some_and(|stack| test(stack)) || tensors().any(|(stack, _)| test(stack))
+    };
+    let mut lines = by_line(those(is_load));
+    let held = sum(is_load);
+    let weights = sum(|stack| stack.reading.building && !is_load(stack) && !in_optimizer(stack));
+    // A fused optimizer copies its step counts even where it takes over the rest.
+    let is_state = |&(key, bytes): &(RowKey, u64)| {
+        let blocks = usage.rows.get(&key).map_or(0, |row| row.most_blocks);
+        trace.stack(key.1).is_some_and(|stack| makes_state(stack))
+            && matches!(key.0, Kind::Tensor | Kind::Pool)
+            && bytes > blocks.saturating_mul(SCALAR)
+    };
+    let own_state = at.is_some_and(|stack| makes_state(stack)) || refused.rows.iter().any(is_state);
+    let model_ran = seen(|stack| stack.reading.module_call.is_some());
+
+    let is_in_use = |line: &Line| {
+        // That call returns the model, and keeps nothing else.
+        let mut frames = line.stack.iter().flat_map(|stack| &stack.python);
+        if frames.any(|frame| frame.name() == "from_pretrained") {
+            return true;
+        }
+        let frame = line.stack.as_ref().and_then(|stack| stack.user_frame());
+        if at
+            .zip(frame)
+            .is_some_and(|(at, frame)| at.python.contains(frame))
+        {
+            return false;
+        }
+        // No variable refers to a checkpoint that is passed straight on.
+        let site = scope.site(id, line.stack.as_ref());
+        let passed_on = advice::source(site.as_ref())
+            .is_some_and(|text| text.contains("load_state_dict(torch.load("));
+        // The loaded weights went when their variable did, and what is left has another owner.
+        let same_line =
+            tensors().filter(|(stack, _)| is_load(stack) && stack.user_frame() == frame);
+        let peak = same_line.fold(0u64, |sum, (_, row)| sum.saturating_add(row.peak));
+        let freed = peak.saturating_sub(line.bytes);
+        let dropped = freed.abs_diff(weights) < weights / 10 && line.bytes / 3 >= freed / 2;
+        passed_on || dropped && !own_state
+    };
+    lines.retain(|line| !is_in_use(line));
+    let rest: u64 = lines.iter().map(|line| line.bytes).sum();
+    let in_use = if model_ran && weights == 0 {
+        // The model that ran was not built here, so it is the one that was loaded.
+        rest
+    } else if seen(steps_adam) && !own_state && held / 19 >= weights / 10 {
+        // Its state is the checkpoint's. With less than that, most weights must be frozen.
+        weights
+            .saturating_mul(2)
+            .saturating_sub(held - rest)
+            .min(rest)
+    } else {
+        0
+    };
+    Loaded {
+        bytes: rest - in_use,
+        in_use: held.saturating_sub(rest - in_use),
+        stack: lines.into_iter().next().and_then(|line| line.stack),
+        all_spare: own_state || in_use > 0,
+    }
+}

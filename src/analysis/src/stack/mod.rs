@@ -1,0 +1,210 @@
+//! Frames, stacks, and the place in the user's code that stands for a stack.
+
+mod reading;
+
+pub(crate) use reading::{PYTORCH, Reading};
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::words::file_name;
+
+output! {
+    /// One frame: Python's has `file`, a native one has `library`.
+    #[derive(Default, Eq, Hash)]
+    pub struct Frame {
+        /// The function. Native names are demangled.
+        pub function: Option<String>,
+        /// The Python source file.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub file: Option<String>,
+        /// The line in that file.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub line: Option<u32>,
+        /// The shared object or executable.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub library: Option<String>,
+        /// The call's address in it, as `addr2line` takes it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub offset: Option<u64>,
+    }
+
+    /// The stack of one call.
+    #[derive(Default, Eq, Hash)]
+    pub struct Stack {
+        /// Python frames, innermost first.
+        pub python: Vec<Arc<Frame>>,
+        /// Native frames, innermost first.
+        pub native: Vec<Arc<Frame>>,
+        /// The kernel's name of the thread.
+        pub thread: Option<String>,
+        /// Whether it is the process's first thread.
+        pub main_thread: bool,
+        /// Whether PyTorch's gradient mode was on.
+        pub grad: Option<bool>,
+        /// Whether outer frames were left out.
+        pub truncated: bool,
+        #[serde(skip)]
+        pub(crate) reading: Reading,
+    }
+
+    /// A place in the user's code.
+    #[derive(Eq, Hash, PartialOrd, Ord)]
+    pub struct Site {
+        /// The source file or, for native code, the library or executable.
+        pub file: String,
+        /// The line; null in native code.
+        pub line: Option<u32>,
+        /// The function.
+        pub function: Option<String>,
+        /// For native code: the call's address, as `addr2line` takes it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub offset: Option<u64>,
+        /// The text of the line, if the file was at hand when the report was made.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub source: Option<String>,
+        /// Whether the file was changed after the run began, so that `source` may be another line.
+        #[serde(skip)]
+        pub source_changed: bool,
+        /// `file` for people: from the job's directory or the package's root, where it lies within.
+        #[serde(skip)]
+        pub short_file: String,
+    }
+}
+
+/// A path from its package's root, if it is installed.
+fn within_packages(file: &str) -> Option<&str> {
+    let found = file.rsplit_once("site-packages/");
+    Some(found.or_else(|| file.rsplit_once("dist-packages/"))?.1)
+}
+
+impl Frame {
+    pub(crate) fn path(&self) -> &str {
+        self.file
+            .as_deref()
+            .or(self.library.as_deref())
+            .unwrap_or("")
+    }
+
+    /// A Python function's name without its class.
+    pub(crate) fn name(&self) -> &str {
+        let function = self.function.as_deref().unwrap_or("");
+        function.rsplit('.').next().unwrap_or(function)
+    }
+
+    /// The frame as a place in the code, without its source text.
+    pub fn site(&self) -> Site {
+        let file = self.path();
+        let short = match self.file {
+            Some(_) => within_packages(file).unwrap_or(file),
+            None => file_name(file),
+        };
+        Site {
+            file: file.to_owned(),
+            line: self.line,
+            function: self.function.clone(),
+            offset: self.offset,
+            source: None,
+            source_changed: false,
+            short_file: short.to_owned(),
+        }
+    }
+}
+
+impl Stack {
+    /// A stack of one Python frame.
+    pub(crate) fn from_frame(frame: &Arc<Frame>) -> Self {
+        let mut stack = Self {
+            python: vec![Arc::clone(frame)],
+            ..Self::default()
+        };
+        stack.read();
+        stack
+    }
+
+    /// The library that asked the driver, such as `NCCL`.
+    pub fn library(&self) -> Option<&str> {
+        self.reading.library.as_deref()
+    }
+
+    /// Whether it is of one of autograd's own threads, whose frames mean little to a user.
+    pub fn is_backward_thread(&self) -> bool {
+        self.reading.backward && self.python.is_empty()
+    }
+
+    /// The frame that stands for the stack: the innermost of the user's own, where there is one.
+    pub fn user_frame(&self) -> Option<&Arc<Frame>> {
+        match self.reading.user {
+            Some(place) => self.python.get(place),
+            None => self.asking_frame().or(self.native.first()),
+        }
+    }
+
+    /// That frame as a place in the code, without its source text.
+    pub fn site(&self) -> Option<Site> {
+        self.user_frame().map(|frame| frame.site())
+    }
+}
+
+/// A native symbol for people, without its parameters.
+pub(crate) fn demangle(symbol: String) -> String {
+    let options = cpp_demangle::DemangleOptions::new()
+        .no_params()
+        .no_return_type();
+    let plain = (symbol.starts_with("_Z") && symbol.len() <= 1024).then(|| {
+        cpp_demangle::Symbol::new(symbol.as_bytes())
+            .ok()?
+            .demangle(&options)
+            .ok()
+    });
+    plain.flatten().unwrap_or(symbol)
+}
+
+impl Site {
+    /// The same place, with `short_file` counted from the process's directory if it lies within.
+    pub(crate) fn seen_from(mut self, cwd: Option<&str>) -> Self {
+        let within = cwd.and_then(|cwd| self.short_file.strip_prefix(cwd)?.strip_prefix('/'));
+        let short = within.unwrap_or(&self.short_file);
+        self.short_file = short.trim_start_matches("./").to_owned();
+        self
+    }
+
+    /// The place for a table: as it is displayed, without a long path's directories.
+    pub fn brief(&self) -> String {
+        let long = self.short_file.starts_with('/') || self.short_file.len() > 40;
+        let file = if long {
+            file_name(&self.short_file)
+        } else {
+            &self.short_file
+        };
+        let function = self
+            .function
+            .as_deref()
+            .map(|name| crate::words::shorten(name, 40));
+        Self {
+            short_file: file.to_owned(),
+            function,
+            ..self.clone()
+        }
+        .to_string()
+    }
+
+    /// The place without its function, such as `train.py:41` or `libnccl.so.2+0x1a2b`.
+    pub fn place(&self) -> String {
+        match (self.line, self.offset) {
+            (Some(line), _) => format!("{}:{line}", self.short_file),
+            (None, Some(offset)) => format!("{}+{offset:#x}", self.short_file),
+            (None, None) => self.short_file.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Site {
+    /// Such as `train.py:41 in resume`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.function.as_deref() {
+            None | Some("<module>") => write!(f, "{}", self.place()),
+            Some(function) => write!(f, "{} in {function}", self.place()),
+        }
+    }
+}
