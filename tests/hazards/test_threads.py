@@ -40,6 +40,18 @@ def test_64_threads_that_free_each_others_blocks(node):
     assert abs(counted["peak"] - account.peak_bytes) <= 64 * 4096
 
 
+def test_64_threads_that_free_each_others_tensors(node):
+    job = node.run(program(node, "swap_tensors", "-fPIC"))
+
+    rows = {
+        row["gpu"]: [row["gpu"], row["allocations"], row["live"], row["peak"]]
+        for sample in lines(node.trace(), "sample")
+        for row in sample.get("sites", [])
+    }
+    books = [list(map(int, line.split())) for line in job.stdout.splitlines()]
+    assert (len(books), sorted(rows.values())) == (8, books)
+
+
 def test_calls_from_thread_destructors(node):
     """The destructor asks to be called again, so it runs after all the others too."""
     source = f"""{PRELUDE}

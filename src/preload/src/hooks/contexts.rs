@@ -127,8 +127,3 @@ pub fn pop() -> impl FnOnce(Outcome) {
         }
     })
 }
-
-#[inline(always)]
-pub fn launch() -> impl FnOnce(Outcome) {
-    on_success(|call| call.launched())
-}

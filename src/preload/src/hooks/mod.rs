@@ -5,6 +5,7 @@
 
 mod arrays;
 mod contexts;
+mod launches;
 mod lookup;
 mod memory;
 mod pools;
@@ -23,6 +24,7 @@ use crate::link::Symbol;
 use crate::recorder::{self, Call, contain};
 use crate::system::SavedErrno;
 use crate::system::thread::Thread;
+use launches::Launch;
 
 /// How many different functions of one name can be wrapped at once: the driver's, and that of
 /// another interposer.
@@ -89,31 +91,54 @@ pub struct Outcome {
     status: Status,
 }
 
-/// Runs a handler around the real call.
-///
-/// This frame holds nothing to drop, so that a cancelled thread can unwind through it without
-/// any help from this library's private unwinder.
+/// What a line of the table gives: the closure to run after the real call, or [`Launch`].
+trait Handler: Sized {
+    /// Makes the handler, and runs it around the real call.
+    ///
+    /// This frame holds nothing to drop, so that a cancelled thread can unwind through it without
+    /// any help from this library's private unwinder.
+    fn around(
+        thread: &'static Thread,
+        name: &'static str,
+        before: impl FnOnce() -> Self,
+        real: impl FnOnce() -> Status,
+    ) -> Status;
+}
+
+impl<After: FnOnce(Outcome)> Handler for After {
+    #[inline(never)]
+    fn around(
+        thread: &'static Thread,
+        name: &'static str,
+        before: impl FnOnce() -> Self,
+        real: impl FnOnce() -> Status,
+    ) -> Status {
+        let after = ManuallyDrop::new(guarded(before));
+        let status = real();
+        if let Some(after) = ManuallyDrop::into_inner(after) {
+            guarded(|| {
+                after(Outcome {
+                    thread,
+                    name,
+                    status,
+                })
+            });
+        }
+        status
+    }
+}
+
 #[inline(always)]
-fn intercept<After: FnOnce(Outcome)>(
+fn intercept<H: Handler>(
     name: &'static str,
-    before: impl FnOnce() -> After,
+    before: impl FnOnce() -> H,
     real: impl FnOnce() -> Status,
 ) -> Status {
     let thread = Thread::current();
     if thread.inside.replace(true) {
         return real();
     }
-    let after = ManuallyDrop::new(guarded(before));
-    let status = real();
-    if let Some(after) = ManuallyDrop::into_inner(after) {
-        guarded(|| {
-            after(Outcome {
-                thread,
-                name,
-                status,
-            })
-        });
-    }
+    let status = H::around(thread, name, before, real);
     thread.inside.set(false);
     status
 }
@@ -226,8 +251,8 @@ macro_rules! hooks {
                     missed: AtomicBool::new(false),
                 };
 
-                #[inline(never)]
-                unsafe extern "C-unwind" fn forward($($argument: $type,)* target: &'static Symbol) -> Status {
+                #[inline(always)]
+                unsafe fn forward($($argument: $type,)* target: &'static Symbol) -> Status {
                     // SAFETY: the table gives the signature of the function of this name.
                     let real = unsafe { target.function::<unsafe extern "C-unwind" fn($($type),*) -> Status>() };
                     // A weak reference binds to the export even where there is no driver.

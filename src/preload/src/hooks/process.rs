@@ -10,9 +10,9 @@ use libc::pid_t;
 
 use super::guarded;
 use crate::link::{self, Scope, Symbol, trampoline};
-use crate::recorder::{self, Recorder};
+use crate::recorder;
 use crate::system::thread::Thread;
-use crate::system::{self, SavedErrno, fork_gate};
+use crate::system::{SavedErrno, fork_gate};
 
 unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -61,14 +61,9 @@ pub fn install() {
     }
 }
 
-/// A `vfork` child shares its parent's memory, and with it the parent's recorder.
-fn own_recorder() -> Option<&'static Recorder> {
-    recorder::current().filter(|recorder| recorder.pid == system::pid())
-}
-
 #[inline(never)]
 fn ending(way: ExitWay, status: Option<c_int>) {
-    if let Some(recorder) = own_recorder() {
+    if let Some(recorder) = recorder::own() {
         let _errno = SavedErrno::new();
         recorder.end(way, status.map(|status| status & 0xff));
     }
@@ -144,7 +139,7 @@ execs! {
 
 #[inline(never)]
 fn exec_failed() {
-    if let Some(recorder) = own_recorder() {
+    if let Some(recorder) = recorder::own() {
         let _errno = SavedErrno::new();
         recorder.exec_failed();
     }
@@ -153,7 +148,7 @@ fn exec_failed() {
 #[cfg_attr(not(test), unsafe(no_mangle))]
 unsafe extern "C-unwind" fn fork() -> pid_t {
     // The driver forks helpers of its own from inside hooked calls.
-    let recording = own_recorder().map(|recorder| (recorder, Thread::current()));
+    let recording = recorder::own().map(|recorder| (recorder, Thread::current()));
     let Some((recorder, thread)) = recording.filter(|(_, thread)| !thread.inside.replace(true))
     else {
         return forward!(FORK());
@@ -177,7 +172,7 @@ unsafe extern "C-unwind" fn dlclose(library: *mut c_void) -> c_int {
     let result = forward!(DLCLOSE(library => *mut c_void));
     guarded(|| {
         if Symbol::forget_unloaded()
-            && let Some(recorder) = own_recorder()
+            && let Some(recorder) = recorder::own()
         {
             recorder.libraries_unloaded(Thread::current());
         }
@@ -209,7 +204,7 @@ unsafe fn collect(status: *mut c_int, real: impl FnOnce(*mut c_int) -> pid_t) ->
 
 #[inline(never)]
 fn collected(child: pid_t, end: Result<c_int, c_int>) {
-    if let Some(recorder) = own_recorder() {
+    if let Some(recorder) = recorder::own() {
         recorder.children.push(child as u32, end);
     }
 }

@@ -6,7 +6,7 @@ use gpuwatch_trace::{Kind, Ordinal};
 use super::guarded;
 use crate::driver;
 use crate::link::{Scope, Symbol};
-use crate::recorder::{self, Call, Request};
+use crate::recorder::{self, Call, Report, Request};
 use crate::system::thread::Thread;
 
 /// The register that holds a `c10::Device`: its type, its ordinal, and six bytes of anything. As a
@@ -20,7 +20,8 @@ fn cuda_ordinal(device: Device) -> Option<Ordinal> {
 }
 
 /// A forked child that drops its parent's tensors does not use CUDA, so this starts no recorder.
-#[inline(always)]
+#[cold]
+#[inline(never)]
 fn record(device: Device, status: driver::Status, handle: impl FnOnce(&Call, Ordinal)) {
     let (Some(gpu), Some(recorder)) = (cuda_ordinal(device), recorder::current()) else {
         return;
@@ -42,6 +43,19 @@ fn record(device: Device, status: driver::Status, handle: impl FnOnce(&Call, Ord
     }
 }
 
+/// Not inlined: the frame that calls PyTorch must hold nothing to drop.
+#[inline(never)]
+fn queue(device: Device, report: &Report) -> Option<()> {
+    let (gpu, recorder) = (cuda_ordinal(device)?, recorder::current()?);
+    let thread = Thread::current();
+    if thread.inside.replace(true) {
+        return None;
+    }
+    let queued = recorder.queue_tensor(thread, gpu, *report);
+    thread.inside.set(false);
+    queued
+}
+
 #[cfg_attr(
     not(test),
     unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")
@@ -57,9 +71,17 @@ unsafe extern "C-unwind" fn report_usage(
         c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
         Scope::Next,
     );
-    record(device, driver::SUCCESS, |call, gpu| {
-        call.tensor(gpu, address, change, allocated, reserved)
-    });
+    let report = Report {
+        address,
+        bytes: change,
+        allocated,
+        reserved,
+    };
+    if queue(device, &report).is_none() {
+        record(device, driver::SUCCESS, |call, gpu| {
+            call.tensor(gpu, report)
+        });
+    }
     // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
     unsafe {
         if let Some(next) =

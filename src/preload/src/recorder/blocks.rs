@@ -1,8 +1,8 @@
-//! Allocations and frees: the hot path.
+//! The driver's allocations and frees.
 
 use std::sync::MutexGuard;
 
-use gpuwatch_trace::{Gap, Kind, Ordinal, Record};
+use gpuwatch_trace::{Kind, Ordinal, Record};
 
 use super::books::Books;
 use super::{Call, Recorder, call_sites};
@@ -21,6 +21,16 @@ pub struct Request {
     pub gpu: Option<Ordinal>,
     pub bytes: u64,
     pub owner: Option<ContextId>,
+}
+
+/// How a block goes when this thread frees it.
+#[inline(always)]
+pub(super) fn release(label: &Label) -> Release {
+    if label.autograd {
+        Release::FreedByAutograd
+    } else {
+        Release::Freed
+    }
 }
 
 impl Call {
@@ -52,29 +62,27 @@ impl Call {
         if has_line && label.main {
             self.recorder.notice_environment(None);
         }
-        let (mut books, block) = self.enter(&label, &native, request, space, key);
+        let (mut books, row, from_python) = self.row(&label, &native, request.kind, request.gpu);
+        books.catch_up(self.recorder);
+        let Request { bytes, owner, .. } = request;
+        let block = row.map(|row| Block { bytes, row, owner });
+        let block = books.enter(self.recorder, space, key, block, from_python);
         if let Some(block) = block.filter(|_| has_line) {
             books.write_block(self.recorder, block, Record::Alloc);
         }
         self.recorder.settle(books);
     }
 
-    /// Enters a block in the ledger under the calling thread's site, and keeps the lock.
+    /// The row for a request from the calling thread's site, and whether the thread runs Python.
+    /// It keeps the lock, and leaves the queue of tensors as it is.
     #[inline(always)]
-    fn enter(
+    pub(super) fn row(
         &self,
         label: &Label,
         native: &[usize],
-        request: Request,
-        space: Space,
-        key: u64,
-    ) -> (MutexGuard<'_, Books>, Option<Block>) {
-        let Request {
-            kind,
-            gpu,
-            bytes,
-            owner,
-        } = request;
+        kind: Kind,
+        gpu: Option<Ordinal>,
+    ) -> (MutexGuard<'_, Books>, Option<RowId>, bool) {
         let (fingerprint, from_python) = stack::fingerprint(label, native);
         let shortcut = fingerprint ^ ((kind as u64) << 40 | gpu.map_or(1 << 32, u64::from));
         let mut books = lock(&self.recorder.books);
@@ -84,18 +92,9 @@ impl Call {
             drop(books);
             (books, row) =
                 self.recorder
-                    .new_shortcut(label, native, fingerprint, shortcut, request);
+                    .new_shortcut(label, native, fingerprint, shortcut, (kind, gpu));
         }
-        if let Some(block) = row.map(|row| Block { bytes, row, owner })
-            && books.ledger.allocate(space, key, block, from_python)
-        {
-            return (books, Some(block));
-        }
-        self.recorder.note(
-            Gap::Capacity,
-            "too many live blocks; further ones are left out of every figure",
-        );
-        (books, None)
+        (books, row, from_python)
     }
 
     /// Records the outcome of freeing a block that [`Recorder::take_block`] gave.
@@ -103,8 +102,8 @@ impl Call {
     pub fn freed(&self, space: Space, key: u64, block: Option<Block>) {
         let succeeded = self.succeeded();
         let Some(block) = block else { return };
-        let how = self.release();
-        let mut books = lock(&self.recorder.books);
+        let how = release(&self.thread.label());
+        let mut books = self.recorder.books();
         if !succeeded {
             return books.ledger.put_back(space, key, block);
         }
@@ -113,38 +112,6 @@ impl Call {
             books.write_block(self.recorder, block, Record::Free);
         }
         self.recorder.settle(books);
-    }
-
-    #[inline]
-    fn release(&self) -> Release {
-        if self.thread.label().autograd {
-            Release::FreedByAutograd
-        } else {
-            Release::Freed
-        }
-    }
-
-    /// Records a tensor that PyTorch has allocated or, with a negative `change`, freed.
-    #[inline]
-    pub fn tensor(&self, gpu: Ordinal, address: u64, change: i64, allocated: u64, reserved: u64) {
-        let mut books = if change > 0 {
-            let request = Request {
-                kind: Kind::Tensor,
-                gpu: Some(gpu),
-                bytes: change as u64,
-                owner: None,
-            };
-            self.enter(&self.thread.label(), &[], request, Space::Tensor, address)
-                .0
-        } else {
-            let mut books = lock(&self.recorder.books);
-            if let Some(block) = books.ledger.take(Space::Tensor, address) {
-                books.ledger.release(block, self.release());
-            }
-            books
-        };
-        books.ledger.tensor_totals(gpu, allocated, reserved);
-        books.after_event(self.recorder, false);
     }
 }
 
@@ -156,11 +123,11 @@ impl Recorder {
         native: &[usize],
         fingerprint: u64,
         shortcut: u64,
-        request: Request,
+        (kind, gpu): (Kind, Option<Ordinal>),
     ) -> (MutexGuard<'_, Books>, Option<RowId>) {
         let site = self.site(label, fingerprint, native, Rarity::Ordinary);
-        let mut books = lock(&self.books);
-        let row = books.ledger.row(request.gpu, request.kind, site);
+        let mut books = self.books();
+        let row = books.ledger.row(gpu, kind, site);
         if let Some(row) = row {
             call_sites::cache(&mut books.shortcuts, shortcut, row);
         }
@@ -179,12 +146,12 @@ impl Recorder {
 
     #[inline(always)]
     pub fn take_block(&self, space: Space, key: u64) -> Option<Block> {
-        lock(&self.books).ledger.take(space, key)
+        self.books().ledger.take(space, key)
     }
 
     /// Adds a reference to an IPC mapping; false if there is none at this address yet.
     pub fn share_import(&self, address: u64) -> bool {
-        let mut books = lock(&self.books);
+        let mut books = self.books();
         let known = books.ledger.has(Space::Import, address);
         if known {
             *books.import_shares.entry(address).or_default() += 1;
@@ -196,7 +163,7 @@ impl Recorder {
 
     /// Drops a reference to an IPC mapping; false if only the last is left.
     pub fn unshare_import(&self, address: u64) -> bool {
-        let mut books = lock(&self.books);
+        let mut books = self.books();
         let shares = books.import_shares.remove(&address);
         if let Some(shares @ 2..) = shares {
             books.import_shares.insert(address, shares - 1);
@@ -205,7 +172,7 @@ impl Recorder {
     }
 
     pub fn pool_trimmed(&self, gpu: Ordinal) {
-        let mut books = lock(&self.books);
+        let mut books = self.books();
         books.ledger.pools_trimmed(gpu);
         self.settle(books);
     }

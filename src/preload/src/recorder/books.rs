@@ -1,23 +1,31 @@
 //! The ledger together with what decides when it is written. One lock covers both, so lines
 //! reach the journal in the order of the ledger's changes.
 
-use gpuwatch_trace::{Micros, Record, Refusal, Sample};
+use std::sync::MutexGuard;
 
-use super::Recorder;
+use gpuwatch_trace::{Gap, Micros, Record, Refusal, Sample};
+
+use super::familiar::Familiar;
+use super::{Recorder, tensors};
 use crate::hash::Map;
 use crate::journal::Tier;
-use crate::ledger::{Block, Detail, Ledger, RowId};
+use crate::ledger::{Block, Detail, Ledger, RowId, Space};
+use crate::system::lock;
 
 /// A larger change in what the process holds from the driver is written before the call returns.
 const MOST_DRIFT: u64 = 64 << 20;
 /// Keeps a sample's line far below the reader's limit.
 const ROWS_IN_LINE: usize = 4096;
 
+/// What every tensor needs comes first, in the cache line of the lock.
 #[derive(Default)]
+#[repr(C)]
 pub struct Books {
-    pub ledger: Ledger,
+    pub tensors: tensors::Queue,
+    pub familiar: Familiar,
     /// From a stack's fingerprint, a GPU and a kind straight to their row.
     pub shortcuts: Map<u64, RowId>,
+    pub ledger: Ledger,
     /// Further references to an IPC mapping, by its address.
     pub import_shares: Map<u64, u64>,
     /// Allocations and frees of every kind so far.
@@ -28,7 +36,43 @@ pub struct Books {
     pub skipped_refusals: u64,
 }
 
+impl Recorder {
+    /// Locks the books, and brings them up to date.
+    #[inline(always)]
+    pub(super) fn books(&self) -> MutexGuard<'_, Books> {
+        let mut books = lock(&self.books);
+        books.catch_up(self);
+        books
+    }
+}
+
 impl Books {
+    /// Enters a block in the ledger, and returns it if there was room for it and for its row.
+    #[inline(always)]
+    pub fn enter(
+        &mut self,
+        recorder: &Recorder,
+        space: Space,
+        key: u64,
+        block: Option<Block>,
+        from_python: bool,
+    ) -> Option<Block> {
+        if let Some(block) = block
+            && self.ledger.allocate(space, key, block, from_python)
+        {
+            return Some(block);
+        }
+        recorder.note(
+            Gap::Capacity,
+            "too many live blocks; further ones are left out of every figure",
+        );
+        None
+    }
+
+    pub fn events_until_sample(&self) -> u64 {
+        self.next_sample_event.saturating_sub(self.events)
+    }
+
     /// Counts an event. Says whether a sample was forced, which the caller must wait for.
     #[inline(always)]
     pub fn after_event(&mut self, recorder: &Recorder, at_driver: bool) -> bool {

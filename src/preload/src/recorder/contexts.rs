@@ -137,7 +137,7 @@ impl Call {
     /// The calling thread's context.
     #[inline]
     pub fn current_context(&self) -> Option<Context> {
-        let handle = driver::current_context().unwrap_or_else(|| self.thread.contexts.top());
+        let handle = self.thread.contexts.current();
         self.known_context(handle)
             .or_else(|| self.infer_context(handle, true))
     }
@@ -218,7 +218,7 @@ impl Call {
             ..self.context_line(ContextAction::Open, gpu, primary)
         };
         let first = !std::mem::replace(&mut lock(&recorder.contexts).device(gpu).ever_opened, true);
-        lock(&recorder.books).ledger.totals(gpu);
+        recorder.books().ledger.totals(gpu);
         recorder.notice_environment(None);
         recorder.write_now(
             if first { Tier::Last } else { Tier::Event },
@@ -279,7 +279,7 @@ impl Call {
             return;
         }
         let line = self.context_line(ContextAction::Close, context.gpu, context.primary);
-        let mut books = lock(&recorder.books);
+        let mut books = recorder.books();
         recorder.journal.push(Tier::Event, &Record::Context(line));
         books.ledger.lose(|block| block.owner == Some(context.id));
         books.sample(recorder, Tier::Event, Detail::Complete);
@@ -289,7 +289,7 @@ impl Call {
 
     /// The driver's code is gone, and everything that it held with it.
     pub(super) fn driver_unloaded(&self) {
-        lock(&self.recorder.books).ledger.lose(|_| true);
+        self.recorder.books().ledger.lose(|_| true);
         let open: Vec<Context> = lock(&self.recorder.contexts).all().collect();
         open.into_iter()
             .for_each(|context| self.context_ended(context));

@@ -30,6 +30,11 @@ pub fn current() -> Option<&'static Recorder> {
     unsafe { CURRENT.load(Acquire).as_ref() }
 }
 
+/// The same, but `None` in a `vfork` child, which sees its parent's recorder.
+pub fn own() -> Option<&'static Recorder> {
+    current().filter(|recorder| recorder.pid == system::pid())
+}
+
 /// The recorder, made now if this is the first CUDA call.
 #[inline]
 pub fn start() -> Option<&'static Recorder> {

@@ -10,11 +10,14 @@ mod books;
 mod call_sites;
 mod children;
 mod contexts;
+mod familiar;
 mod guard;
+mod launches;
 mod lifetime;
 mod process;
 mod refusals;
 mod surveyor;
+mod tensors;
 mod thread_contexts;
 mod upkeep;
 mod writer;
@@ -35,7 +38,8 @@ use crate::system::{self, lock, stderr};
 
 pub use blocks::Request;
 pub use contexts::Context;
-pub use lifetime::{after_fork_in_child, contain, current, start};
+pub use lifetime::{after_fork_in_child, contain, current, own, start};
+pub use tensors::Report;
 pub use thread_contexts::ThreadContexts;
 
 /// Launches on GPUs past this ordinal are not counted.
@@ -163,12 +167,6 @@ impl Recorder {
         system::now().saturating_sub(self.boot_us)
     }
 
-    fn launches(&self, gpu: Ordinal) -> u64 {
-        self.launches
-            .get(gpu as usize)
-            .map_or(0, |count| count.load(Relaxed))
-    }
-
     /// Waits, on a job's thread, until what is queued is in the file or `patience` runs out.
     fn flush(&self, patience: &Budget) {
         let writer = &self.journal.handshake;
@@ -291,16 +289,6 @@ impl Call {
             };
             self.recorder
                 .write_now(Tier::Event, &Record::Failure(failure));
-        }
-    }
-
-    #[inline]
-    pub fn launched(&self) {
-        let count = self
-            .current_context()
-            .and_then(|context| self.recorder.launches.get(context.gpu as usize));
-        if let Some(count) = count {
-            count.fetch_add(1, Relaxed);
         }
     }
 }

@@ -19,13 +19,13 @@ impl Call {
         } = request;
         let (t, site) = (recorder.now(), self.rare_site());
         let totals = gpu
-            .map(|gpu| lock(&recorder.books).ledger.totals(gpu).clone())
+            .map(|gpu| recorder.books().ledger.totals(gpu).clone())
             .unwrap_or_default();
         let torch = torch.or(totals
             .tensors
             .map(|tensors| (tensors.allocated, tensors.reserved)));
-        let uses_pools = kind == Kind::Pool
-            || gpu.is_some_and(|gpu| lock(&recorder.books).ledger.uses_pools(gpu));
+        let uses_pools =
+            kind == Kind::Pool || gpu.is_some_and(|gpu| recorder.books().ledger.uses_pools(gpu));
         let is_current = gpu.is_some()
             && driver::current_gpu().or_else(|| Some(self.current_context()?.gpu)) == gpu;
         let memory = is_current.then(driver::memory_info).flatten();
@@ -52,7 +52,7 @@ impl Call {
             &recorder.budgets.refusals
         };
         if !budget.take() {
-            return lock(&recorder.books).hold(recorder, refusal);
+            return recorder.books().hold(recorder, refusal);
         }
 
         recorder.notice_environment(None);
@@ -71,7 +71,7 @@ impl Call {
             });
         }
 
-        let mut books = lock(&recorder.books);
+        let mut books = recorder.books();
         books.drop_held();
         let sampled = books.sample_as_of(t, recorder, Tier::Vital, Detail::Complete);
         refusal.skipped = books.skipped_refusals;

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use gpuwatch_trace::{Gap, Micros, Nvml, Ordinal, Record};
 
-use super::{Recorder, contain, current};
+use super::{Recorder, contain, own};
 use crate::journal::{Handshake, LONGEST_WAIT, Tier};
 use crate::nvml::Library;
 use crate::system::thread::Spawned;
-use crate::system::{self, MILLISECOND, SECOND, SavedErrno, fork_gate, lock};
+use crate::system::{MILLISECOND, SECOND, SavedErrno, fork_gate, lock};
 
 /// The pauses before each look at a GPU with a new context, whose cost grows as modules load.
 /// The last repeats.
@@ -93,7 +93,7 @@ impl Recorder {
 pub fn finish_at_exit() {
     extern "C" fn finish() {
         let _errno = SavedErrno::new();
-        if let Some(recorder) = current().filter(|recorder| recorder.pid == system::pid())
+        if let Some(recorder) = own()
             && !recorder.surveyor.exiting.swap(true, Relaxed)
         {
             recorder.surveyor.handshake.wait(LONGEST_WAIT);
@@ -113,7 +113,7 @@ impl Worker {
     fn survey(&mut self, gpu: Ordinal, pool_reserved: Option<u64>) -> Option<Nvml> {
         let recorder = self.recorder;
         let uuid = recorder.known_uuid(gpu)?;
-        let held = || lock(&recorder.books).ledger.held(gpu, pool_reserved);
+        let held = || recorder.books().ledger.held(gpu, pool_reserved);
         let before = held();
         let pass = (0..10).find_map(|_| fork_gate::enter())?;
         let library = self.library.get_or_insert_with(|| {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::Context;
-use crate::driver::Handle;
+use crate::driver::{self, Handle};
 
 /// Only the top of a deeper stack of contexts is remembered.
 const DEPTH: usize = 8;
@@ -26,6 +26,11 @@ impl ThreadContexts {
 
     pub fn top(&self) -> Handle {
         self.stack.get()[0]
+    }
+
+    #[inline(always)]
+    pub fn current(&self) -> Handle {
+        driver::current_context().unwrap_or_else(|| self.top())
     }
 
     pub fn push(&self, handle: Handle) {

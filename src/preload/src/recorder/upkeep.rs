@@ -96,7 +96,9 @@ impl Upkeep {
             };
             books.is_some()
         });
-        books
+        let mut books = books?;
+        books.catch_up(self.recorder);
+        Some(books)
     }
 
     /// Says whether the process has ended.

@@ -42,12 +42,23 @@ fn grad_mode() -> Option<bool> {
     }
 }
 
+#[inline(always)]
+fn with_thread(python: Option<u64>, label: &Label) -> u64 {
+    let grad = grad_mode().map_or(2, u64::from);
+    mix(python.unwrap_or(0), label.key.wrapping_add(grad))
+}
+
+/// Tells this thread's stack from any other whose code is alive at the same time.
+#[inline(always)]
+pub fn outline(label: &Label) -> u64 {
+    with_thread(python::outline(), label)
+}
+
 /// Tells this thread's stack from any other without decoding it, and says if it runs Python.
 #[inline]
 pub fn fingerprint(label: &Label, native: &[usize]) -> (u64, bool) {
     let python = python::fingerprint();
-    let grad = grad_mode().map_or(2, u64::from);
-    let mut key = mix(python.unwrap_or(0), label.key.wrapping_add(grad));
+    let mut key = with_thread(python, label);
     if !native.is_empty() {
         key = native
             .iter()

@@ -52,6 +52,18 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Starts to bring memory into the cache. Any address will do.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: the instruction is a hint, which every such processor has and which cannot fault.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags));
+    }
+}
+
 /// Asks the kernel, since old C libraries cache a pid that is wrong after `vfork` or `clone`.
 pub fn pid() -> u32 {
     // SAFETY: the call takes no arguments.

@@ -14,6 +14,8 @@ pub struct Thread {
     pub inside: Cell<bool>,
     pub contexts: ThreadContexts,
     label: Cell<Label>,
+    /// Null until it is first needed.
+    errno: Cell<*mut i32>,
 }
 
 /// Who a thread is.
@@ -45,7 +47,12 @@ impl Label {
 
 thread_local! {
     static THREAD: Thread = const {
-        Thread { inside: Cell::new(false), contexts: ThreadContexts::new(), label: Cell::new(UNLABELLED) }
+        Thread {
+            inside: Cell::new(false),
+            contexts: ThreadContexts::new(),
+            label: Cell::new(UNLABELLED),
+            errno: Cell::new(ptr::null_mut()),
+        }
     };
 }
 
@@ -57,14 +64,29 @@ impl Thread {
         THREAD.with(|thread| unsafe { &*ptr::from_ref(thread) })
     }
 
+    /// Like a `SavedErrno`, without its call into the C library and with nothing to drop.
+    #[inline(always)]
+    pub fn keeping_errno<T>(&self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: the C library returns the calling thread's own `errno`, which never moves.
+        unsafe {
+            if self.errno.get().is_null() {
+                self.errno.set(libc::__errno_location());
+            }
+            let before = *self.errno.get();
+            let result = work();
+            *self.errno.get() = before;
+            result
+        }
+    }
+
     #[inline]
     pub fn label(&self) -> Label {
-        let label = self.label.get();
-        if label.tid == 0 {
-            self.fresh_label()
-        } else {
-            label
-        }
+        self.known_label().unwrap_or_else(|| self.fresh_label())
+    }
+
+    #[inline(always)]
+    pub fn known_label(&self) -> Option<Label> {
+        Some(self.label.get()).filter(|label| label.tid != 0)
     }
 
     /// Asks the kernel again: threads can rename themselves.

@@ -5,6 +5,9 @@ use super::lines::LineFormat;
 /// Byte offsets, by the structure that they are in.
 #[derive(Clone, Copy)]
 pub struct Layout {
+    /// `_PyRuntime`: the thread that is finalising the interpreter, or null.
+    pub finalizing: usize,
+
     /// `PyThreadState`: its current frame, or the `_PyCFrame` that points to it.
     pub thread_frame: usize,
     pub c_frame_frame: Option<usize>,
@@ -50,6 +53,7 @@ pub enum Position {
 }
 
 const V3_9: Layout = Layout {
+    finalizing: 16,
     thread_frame: 24,
     c_frame_frame: None,
     previous: 24,
@@ -82,6 +86,7 @@ const V3_10: Layout = Layout {
 };
 
 const V3_11: Layout = Layout {
+    finalizing: 24,
     thread_frame: 56,
     c_frame_frame: Some(8),
     previous: 48,
@@ -163,6 +168,7 @@ impl Layout {
         }
         let thread_copies = minor >= 14 && word(2) != 0;
         let layout = Self {
+            finalizing: word(4),
             thread_frame: word(at.thread + 4),
             c_frame_frame: None,
             previous: word(at.frame + 1),

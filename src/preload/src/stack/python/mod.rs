@@ -11,7 +11,7 @@ mod walk;
 use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
 
 use gpuwatch_trace::{Frame, Python};
 
@@ -38,7 +38,8 @@ struct Interpreter {
 struct Reader {
     layout: Layout,
     this_thread: unsafe extern "C" fn() -> usize,
-    is_finalizing: unsafe extern "C" fn() -> i32,
+    /// What `Py_IsFinalizing` reads. A call for each frame would cost as much as the walk.
+    finalizing: *const AtomicUsize,
     code_type: usize,
     integer_type: usize,
 }
@@ -49,10 +50,14 @@ static SEARCHED: AtomicBool = AtomicBool::new(false);
 static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
-fn interpreter() -> Option<&'static Interpreter> {
+fn found() -> Option<&'static Interpreter> {
     // SAFETY: the pointer is null or a leaked box.
     unsafe { INTERPRETER.load(Acquire).as_ref() }
-        .or_else(|| (!SEARCHED.load(Relaxed)).then(search)?)
+}
+
+#[inline]
+fn interpreter() -> Option<&'static Interpreter> {
+    found().or_else(|| (!SEARCHED.load(Relaxed)).then(search)?)
 }
 
 #[cold]
@@ -89,28 +94,20 @@ impl Interpreter {
         };
         let number = banner.split(' ').next()?;
         let reader = || {
+            let runtime = export(c"_PyRuntime")?;
             // Reference tracing puts two more pointers at the start of every object.
-            let layout = Layout::of(
-                number,
-                export(c"_PyRuntime")?,
-                export(c"_Py_ForgetReference").is_some(),
-            )?;
-            let is_finalizing =
-                export(c"Py_IsFinalizing").or_else(|| export(c"_Py_IsFinalizing"))?;
-            // SAFETY: these are the two functions' signatures.
-            unsafe {
-                Some(Reader {
-                    layout,
-                    this_thread: std::mem::transmute::<usize, unsafe extern "C" fn() -> usize>(
-                        export(c"PyGILState_GetThisThreadState")?,
-                    ),
-                    is_finalizing: std::mem::transmute::<usize, unsafe extern "C" fn() -> i32>(
-                        is_finalizing,
-                    ),
-                    code_type: export(c"PyCode_Type")?,
-                    integer_type: export(c"PyLong_Type")?,
-                })
-            }
+            let layout = Layout::of(number, runtime, export(c"_Py_ForgetReference").is_some())?;
+            let this_thread = export(c"PyGILState_GetThisThreadState")?;
+            Some(Reader {
+                layout,
+                // SAFETY: that is the function's signature.
+                this_thread: unsafe {
+                    std::mem::transmute::<usize, unsafe extern "C" fn() -> usize>(this_thread)
+                },
+                finalizing: (runtime + layout.finalizing) as *const AtomicUsize,
+                code_type: export(c"PyCode_Type")?,
+                integer_type: export(c"PyLong_Type")?,
+            })
         };
         let suffix = if banner.contains("free-threading") {
             "t"
@@ -132,8 +129,10 @@ fn reader() -> Option<&'static Reader> {
 impl Reader {
     #[inline]
     fn running(&self) -> bool {
-        // SAFETY: it reads one atomic of the runtime's, and may be called at any time.
-        unsafe { (self.is_finalizing)() == 0 }
+        // Keeps the loads that came before this check from being made after it.
+        fence(Acquire);
+        // SAFETY: it is an aligned word in a static of the interpreter's, which writes it whole.
+        unsafe { (*self.finalizing).load(Relaxed) == 0 }
     }
 
     /// The calling thread's state, and leave to read it.
@@ -162,6 +161,15 @@ pub fn fingerprint() -> Option<u64> {
     let reader = reader()?;
     let (thread, memory) = reader.own_thread()?;
     walk::fingerprint(reader, &memory, thread)
+}
+
+/// A cheaper hash, which new code at a freed code object's address can share with the old.
+/// It does not look for an interpreter, and allocates nothing.
+#[inline(always)]
+pub fn outline() -> Option<u64> {
+    let reader = found()?.reader.as_ref()?;
+    let (thread, memory) = reader.own_thread()?;
+    walk::outline(reader, &memory, thread)
 }
 
 /// This thread's stack.

@@ -1,4 +1,5 @@
-//! Follows a thread's frames: quickly for a fingerprint, and in full for a stack not seen before.
+//! Follows a thread's frames: quickly for an outline or a fingerprint, and in full for a stack
+//! not seen before.
 
 use gpuwatch_trace::Frame;
 
@@ -15,17 +16,26 @@ const FIRST_INTERNAL_OWNER: u8 = 3;
 /// From 3.14 the low bits of a frame's references are tags.
 const TAG_BITS: usize = 3;
 
-/// Calls `visit` with each frame and its code object. Says whether it got to the outermost.
+/// What the walk reads from a frame before it follows any of its pointers.
+#[derive(Clone, Copy)]
+struct Link {
+    frame: usize,
+    code: usize,
+    /// The interpreter's own frame, which has no code.
+    internal: bool,
+}
+
+/// Calls `visit` with each frame. Says whether it got to the outermost.
 ///
 /// Finalisation frees the state of daemon threads while they run, but only after it has set its
 /// flag. So the flag is checked between loading a pointer and following it: a pointer that was
 /// loaded from freed memory is never followed.
 #[inline(always)]
-fn each_frame(
+fn each_link(
     reader: &Reader,
     memory: &impl Memory,
     thread: usize,
-    mut visit: impl FnMut(usize, usize) -> Option<()>,
+    mut visit: impl FnMut(Link) -> Option<()>,
 ) -> Option<bool> {
     let layout = reader.layout;
     let checked = |pointer: usize| reader.running().then_some(pointer);
@@ -41,14 +51,46 @@ fn each_frame(
             Some(owner) => memory.array::<1>(frame + owner)?[0] >= FIRST_INTERNAL_OWNER,
             None => false,
         };
-        let code = memory.word(frame + layout.code)? & !TAG_BITS;
+        let code = memory.word(frame + layout.code)?;
         let previous = checked(memory.word(frame + layout.previous)?)?;
-        if !internal && code != 0 && memory.word(code + layout.object_type)? == reader.code_type {
-            visit(frame, code)?;
-        }
+        visit(Link {
+            frame,
+            code,
+            internal,
+        })?;
         frame = previous;
     }
     Some(frame == 0)
+}
+
+/// Calls `visit` with each frame that runs a code object, and with that object.
+#[inline(always)]
+fn each_frame(
+    reader: &Reader,
+    memory: &impl Memory,
+    thread: usize,
+    mut visit: impl FnMut(usize, usize) -> Option<()>,
+) -> Option<bool> {
+    let (object_type, code_type) = (reader.layout.object_type, reader.code_type);
+    each_link(reader, memory, thread, |link| {
+        let code = link.code & !TAG_BITS;
+        if !link.internal && code != 0 && memory.word(code + object_type)? == code_type {
+            visit(link.frame, code)?;
+        }
+        Some(())
+    })
+}
+
+/// Hashes each frame's code and instruction by address alone. It reads nothing but the frames.
+#[inline(always)]
+pub fn outline(reader: &Reader, memory: &impl Memory, thread: usize) -> Option<u64> {
+    let (instruction, mut key) = (reader.layout.instruction, 0u64);
+    each_link(reader, memory, thread, |link| {
+        let place = memory.word(link.frame + instruction)?;
+        key = mix(key ^ link.code as u64, place as u64);
+        Some(())
+    })?;
+    Some(key)
 }
 
 /// The frame's place in its bytecode, in bytes; negative before the first instruction.

@@ -1,0 +1,116 @@
+//! The sites that allocate tensors step after step, known by their stack's outline alone.
+//!
+//! A fingerprint reads several objects for each frame, and an outline only the frames. But new
+//! code that takes a freed code object's address can have the old code's outline. So an outline is
+//! trusted only after it has often led to the same row as the fingerprint, and only for a short
+//! stretch between checks. Once any outline has led to two rows, none is trusted again.
+
+use crate::ledger::RowId;
+
+const SLOTS: usize = 4096;
+/// Generated code and modules' top levels are mostly gone long before this many tensors.
+const CHECKS_BEFORE_TRUST: u8 = 64;
+/// Between two checks a site has at most this many tensors, of at most this many MiB in all.
+const CREDIT: u8 = 64;
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    outline: u64,
+    row: RowId,
+    from_python: bool,
+    checks: u8,
+    credit: u8,
+}
+
+#[derive(Default)]
+pub struct Familiar {
+    /// Empty before the first tensor, and once an outline has misled.
+    slots: Box<[Slot]>,
+    misled: bool,
+}
+
+impl Familiar {
+    /// The row for a tensor, and whether its thread runs Python; `None` if a check is due.
+    #[inline(always)]
+    pub fn row(&mut self, outline: u64, bytes: u64) -> Option<(RowId, bool)> {
+        let slot = self.slots.get_mut(outline as usize % SLOTS)?;
+        // A thread with no Python frames has no code to be freed.
+        let cost = bytes.div_ceil(1 << 20) * u64::from(slot.from_python);
+        if slot.outline != outline || slot.credit == 0 || cost > u64::from(slot.credit) {
+            return None;
+        }
+        slot.credit -= cost as u8;
+        Some((slot.row, slot.from_python))
+    }
+
+    /// Notes the row to which the fingerprint of a stack with this outline has led.
+    pub fn checked(&mut self, outline: u64, row: RowId, from_python: bool) {
+        if self.slots.is_empty() && !self.misled {
+            self.slots = vec![Slot::default(); SLOTS].into();
+        }
+        let Some(slot) = self.slots.get_mut(outline as usize % SLOTS) else {
+            return;
+        };
+        if slot.outline != outline {
+            *slot = Slot {
+                outline,
+                row,
+                from_python,
+                checks: 1,
+                credit: 0,
+            };
+        } else if slot.row != row {
+            (self.slots, self.misled) = (Box::default(), true);
+        } else if slot.checks < CHECKS_BEFORE_TRUST {
+            slot.checks += 1;
+        } else {
+            slot.credit = CREDIT;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OUTLINE: u64 = 0x1234_5678;
+
+    /// Allocates tensors that belong in `row`, and returns how many went unchecked.
+    fn unchecked(familiar: &mut Familiar, row: RowId, count: usize, bytes: u64) -> usize {
+        let is_unchecked = |_: &usize| {
+            familiar.row(OUTLINE, bytes).is_some() || {
+                familiar.checked(OUTLINE, row, true);
+                false
+            }
+        };
+        (0..count).filter(is_unchecked).count()
+    }
+
+    #[test]
+    fn trust_comes_late_and_lasts_for_64_tensors_or_64_mib() {
+        for (bytes, stretch) in [(512, 64), (1 << 20, 64), (20 << 20, 3), (65 << 20, 0)] {
+            let mut familiar = Familiar::default();
+            assert_eq!(unchecked(&mut familiar, 1, 65, bytes), 0);
+            let count = 10 * (stretch + 1);
+            assert_eq!(unchecked(&mut familiar, 1, count, bytes), 10 * stretch);
+        }
+    }
+
+    #[test]
+    fn an_outline_that_has_led_to_two_rows_ends_all_trust() {
+        for (before, most) in [(1, 0), (64, 0), (65, 64), (1000, 64)] {
+            let mut familiar = Familiar::default();
+            unchecked(&mut familiar, 1, before, 512);
+            assert!(unchecked(&mut familiar, 2, 1000, 512) <= most);
+            assert_eq!(unchecked(&mut familiar, 2, 1000, 512), 0);
+        }
+    }
+
+    #[test]
+    fn another_outline_in_the_same_slot_is_a_stranger() {
+        let mut familiar = Familiar::default();
+        unchecked(&mut familiar, 1, 70, 512);
+        assert_eq!(familiar.row(OUTLINE, 512), Some((1, true)));
+        assert_eq!(familiar.row(OUTLINE + SLOTS as u64, 512), None);
+    }
+}
