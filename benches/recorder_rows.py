@@ -5,6 +5,8 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import permutations
 from pathlib import Path
 from statistics import median
 
@@ -15,8 +17,10 @@ import devenv
 HERE = Path(__file__).resolve().parent
 LIBRARY = devenv.RELEASE / "libgpuwatch.so"
 ROUNDS = 7
+TORCH_GROUPS = 15
 
 
+@cache
 def compile_c(work: Path, source: str, output: str, *flags: str) -> Path:
     headers = f"-I{devenv.ROOT / 'tests/clients'}"
     devenv.run("cc", "-O2", headers, HERE / source, "-o", work / output, *flags)
@@ -93,30 +97,41 @@ def torch_process(work: Path, *, record: bool) -> Iterator[TorchProcess]:
         yield TorchProcess(process)
 
 
-def take_turns(processes: list[TorchProcess], batch: str, turns: int) -> list[float]:
-    """Each one's seconds for a call: the first's median, times its median ratio to the first."""
-    times = [[process.seconds(batch) for process in processes] for _ in range(turns)][turns // 5 :]
-    first = median(turn[0] for turn in times)
-    return [first * median(turn[i] / turn[0] for turn in times) for i in range(len(processes))]
+def take_turns(processes: list[TorchProcess], batch: str, rounds: int) -> list[float]:
+    """Each one's seconds for a call: the first's median, times its median ratio to the first.
+
+    They go in every order equally often, and the first fifth of the turns is a warm-up.
+    """
+    orders = list(permutations(range(len(processes))))
+    turns = [
+        {i: processes[i].seconds(batch) for i in order} for _ in range(rounds) for order in orders
+    ][len(orders) * rounds // 5 :]
+    first = median(turn[0] for turn in turns)
+    return [first * median(turn[i] / turn[0] for turn in turns) for i in range(len(processes))]
 
 
 def pytorch(work: Path) -> Iterator[Row]:
     # Two processes of one program differ by a percent or so, from where their memory lies.
     empties, steps = [], []
-    for _ in range(ROUNDS):
+    for number in range(TORCH_GROUPS):
         with ExitStack() as stack:
-            records = (False, True, False)
-            group = [stack.enter_context(torch_process(work, record=on)) for on in records]
-            bare, ours = take_turns(group[:2], "step", 150)
-            steps.append((bare, ours / bare))
+            # Each part is played in turn by the first, second and third process to start.
+            parts = [(part + number) % 3 for part in range(3)]
+            started = {i: stack.enter_context(torch_process(work, record=i == 1)) for i in parts}
+            group = [started[i] for i in range(3)]
+            bare, ours, twin = take_turns(group, "step", 20)
+            both = (bare + twin) / 2
+            steps.append((both, ours / both, twin / bare))
             group[2].seconds("history")
-            bare, ours, history = take_turns(group, "empty", 50)
+            bare, ours, history = take_turns(group, "empty", 5)
             empties.append((ours - bare, history - bare))
     ours, history = (median(column) * 1e9 for column in zip(*empties, strict=True))
     baseline = "`_record_memory_history`"
     yield Row("Added to `torch.empty` at 30 frames", ours, "ns", baseline, history, 0.33)
-    bare, ratio = map(median, zip(*steps, strict=True))
-    yield Row("A small training step", bare * ratio * 1e6, "µs", "no recorder", bare * 1e6, 1.02)
+    bare, ours, twin = map(median, zip(*steps, strict=True))
+    bare *= 1e6
+    yield Row("A small training step", bare * ours, "µs", "no recorder", bare, 1.02)
+    yield Row("The same with no recorder, as a control", bare * twin, "µs", "its twin", bare)
 
 
 def trace_size(work: Path) -> Iterator[Row]:
