@@ -43,8 +43,10 @@ fn record(device: Device, status: driver::Status, handle: impl FnOnce(&Call, Ord
     }
 }
 
-/// Not inlined: the frame that calls PyTorch must hold nothing to drop.
+/// Not inlined: the frame that calls PyTorch must hold nothing to drop. The section keeps the two
+/// in one page of code.
 #[inline(never)]
+#[unsafe(link_section = ".text.hot.tensors")]
 fn queue(device: Device, report: &Report) -> Option<()> {
     let (gpu, recorder) = (cuda_ordinal(device)?, recorder::current()?);
     let thread = Thread::current();
@@ -60,6 +62,7 @@ fn queue(device: Device, report: &Report) -> Option<()> {
     not(test),
     unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")
 )]
+#[unsafe(link_section = ".text.hot.tensors")]
 unsafe extern "C-unwind" fn report_usage(
     address: u64,
     change: i64,

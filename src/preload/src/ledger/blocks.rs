@@ -5,6 +5,7 @@
 
 use super::Block;
 use crate::hash::Map;
+use crate::system::prefetch;
 
 const RECENT_BITS: u32 = 10;
 /// A full table takes about 100 MB.
@@ -61,6 +62,11 @@ impl Blocks {
             }
             _ => self.older.remove(&key),
         }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, key: u64) {
+        prefetch(self.recent.as_ptr().wrapping_add(slot_of(key)));
     }
 
     pub fn contains(&self, key: u64) -> bool {

@@ -201,6 +201,12 @@ impl Ledger {
         self.blocks[space as usize].remove(key)
     }
 
+    /// Warms the cache for a block that is about to be allocated or taken.
+    #[inline(always)]
+    pub fn expect(&self, space: Space, key: u64) {
+        self.blocks[space as usize].prefetch(key);
+    }
+
     pub fn has(&self, space: Space, key: u64) -> bool {
         self.blocks[space as usize].contains(key)
     }

@@ -5,17 +5,16 @@
 //! trusted only after it has often led to the same row as the fingerprint, and only for a short
 //! stretch between checks. Once any outline has led to two rows, none is trusted again.
 
+use super::call_sites::cache;
+use crate::hash::Map;
 use crate::ledger::RowId;
 
-const SLOTS: usize = 4096;
 /// Generated code and modules' top levels are mostly gone long before this many tensors.
 const CHECKS_BEFORE_TRUST: u8 = 64;
 /// Between two checks a site has at most this many tensors, of at most this many MiB in all.
 const CREDIT: u8 = 64;
 
-#[derive(Clone, Copy, Default)]
-struct Slot {
-    outline: u64,
+struct Site {
     row: RowId,
     from_python: bool,
     checks: u8,
@@ -24,8 +23,7 @@ struct Slot {
 
 #[derive(Default)]
 pub struct Familiar {
-    /// Empty before the first tensor, and once an outline has misled.
-    slots: Box<[Slot]>,
+    by_outline: Map<u64, Site>,
     misled: bool,
 }
 
@@ -33,38 +31,31 @@ impl Familiar {
     /// The row for a tensor, and whether its thread runs Python; `None` if a check is due.
     #[inline(always)]
     pub fn row(&mut self, outline: u64, bytes: u64) -> Option<(RowId, bool)> {
-        let slot = self.slots.get_mut(outline as usize % SLOTS)?;
+        let site = self.by_outline.get_mut(&outline)?;
         // A thread with no Python frames has no code to be freed.
-        let cost = bytes.div_ceil(1 << 20) * u64::from(slot.from_python);
-        if slot.outline != outline || slot.credit == 0 || cost > u64::from(slot.credit) {
-            return None;
-        }
-        slot.credit -= cost as u8;
-        Some((slot.row, slot.from_python))
+        let cost = bytes.div_ceil(1 << 20) * u64::from(site.from_python);
+        site.credit = u64::from(site.credit).checked_sub(cost)? as u8;
+        Some((site.row, site.from_python))
     }
 
     /// Notes the row to which the fingerprint of a stack with this outline has led.
     pub fn checked(&mut self, outline: u64, row: RowId, from_python: bool) {
-        if self.slots.is_empty() && !self.misled {
-            self.slots = vec![Slot::default(); SLOTS].into();
-        }
-        let Some(slot) = self.slots.get_mut(outline as usize % SLOTS) else {
-            return;
-        };
-        if slot.outline != outline {
-            *slot = Slot {
-                outline,
-                row,
-                from_python,
-                checks: 1,
-                credit: 0,
-            };
-        } else if slot.row != row {
-            (self.slots, self.misled) = (Box::default(), true);
-        } else if slot.checks < CHECKS_BEFORE_TRUST {
-            slot.checks += 1;
-        } else {
-            slot.credit = CREDIT;
+        match self.by_outline.get_mut(&outline) {
+            Some(site) if site.row != row => {
+                (self.by_outline, self.misled) = (Map::default(), true)
+            }
+            Some(site) if site.checks < CHECKS_BEFORE_TRUST => site.checks += 1,
+            Some(site) => site.credit = CREDIT,
+            None if self.misled => {}
+            None => {
+                let site = Site {
+                    row,
+                    from_python,
+                    checks: 1,
+                    credit: 0,
+                };
+                cache(&mut self.by_outline, outline, site);
+            }
         }
     }
 }
@@ -104,13 +95,5 @@ mod tests {
             assert!(unchecked(&mut familiar, 2, 1000, 512) <= most);
             assert_eq!(unchecked(&mut familiar, 2, 1000, 512), 0);
         }
-    }
-
-    #[test]
-    fn another_outline_in_the_same_slot_is_a_stranger() {
-        let mut familiar = Familiar::default();
-        unchecked(&mut familiar, 1, 70, 512);
-        assert_eq!(familiar.row(OUTLINE, 512), Some((1, true)));
-        assert_eq!(familiar.row(OUTLINE + SLOTS as u64, 512), None);
     }
 }

@@ -29,6 +29,7 @@ pub struct Report {
 
 #[derive(Clone, Copy, Default)]
 enum Change {
+    /// Its row, and whether its thread runs Python.
     Allocated(RowId, bool),
     Freed(Release),
     /// Allocated when the heap had no room for its row.
@@ -57,23 +58,20 @@ impl Recorder {
     pub fn queue_tensor(&self, thread: &Thread, gpu: Ordinal, report: Report) -> Option<()> {
         let label = thread.known_label()?;
         let outline = (report.bytes > 0).then(|| outline(&label, gpu));
-        let books = &mut *self.books.try_lock().ok()?;
-        let change = match outline {
-            Some(outline) => {
-                let (row, from_python) = books.familiar.row(outline, report.bytes as u64)?;
-                Change::Allocated(row, from_python)
+        match self.books.try_lock() {
+            Ok(mut books) => books.queue_tensor(outline, release(&label), gpu, report),
+            Err(other) => {
+                drop_elsewhere(other);
+                None
             }
-            None => Change::Freed(release(&label)),
-        };
-        let queue = &mut books.tensors;
-        let place = queue.events.get_mut(..queue.room)?.get_mut(queue.length)?;
-        *place = (report, gpu, change);
-        // Unlocking waits for the store, which must not miss the cache.
-        prefetch(std::ptr::from_ref(place).wrapping_add(3));
-        queue.length += 1;
-        Some(())
+        }
     }
 }
+
+/// A second place that unlocks would keep the compiler from inlining the first.
+#[cold]
+#[inline(never)]
+fn drop_elsewhere<T>(_: T) {}
 
 impl Call {
     /// Enters a tensor in the ledger, after those in the queue.
@@ -102,6 +100,30 @@ impl Call {
 }
 
 impl Books {
+    #[inline(always)]
+    fn queue_tensor(
+        &mut self,
+        outline: Option<u64>,
+        how: Release,
+        gpu: Ordinal,
+        report: Report,
+    ) -> Option<()> {
+        let change = match outline {
+            Some(outline) => {
+                let (row, from_python) = self.familiar.row(outline, report.bytes as u64)?;
+                Change::Allocated(row, from_python)
+            }
+            None => Change::Freed(how),
+        };
+        let queue = &mut self.tensors;
+        let place = queue.events.get_mut(..queue.room)?.get_mut(queue.length)?;
+        *place = (report, gpu, change);
+        // Unlocking waits for the store, which must not miss the cache.
+        prefetch(std::ptr::from_ref(place).wrapping_add(3));
+        queue.length += 1;
+        Some(())
+    }
+
     /// Empties the queue into the ledger.
     #[inline(always)]
     pub fn catch_up(&mut self, recorder: &Recorder) {
@@ -113,6 +135,9 @@ impl Books {
     #[inline(never)]
     fn enter_queued(&mut self, recorder: &Recorder) {
         let length = std::mem::take(&mut self.tensors.length);
+        for (report, ..) in &self.tensors.events[..length] {
+            self.ledger.expect(Space::Tensor, report.address);
+        }
         for index in 0..length {
             let (report, gpu, change) = self.tensors.events[index];
             self.enter_tensor(recorder, report, gpu, change);
