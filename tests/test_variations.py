@@ -120,21 +120,25 @@ RESUME = """
     def resume():
         checkpoint = torch.load("checkpoint.pt")
         model.load_state_dict(checkpoint["model"])
-        optimizer.load_state_dict(checkpoint["optimizer"])
-        return checkpoint if sys.argv[1] == "kept" else None
+        if sys.argv[1] != "unused":
+            optimizer.load_state_dict(checkpoint["optimizer"])
+        return None if sys.argv[1] == "dropped" else checkpoint
     optimizer = torch.optim.Adam(model.parameters())
     step()
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "checkpoint.pt")
     optimizer = torch.optim.Adam(model.parameters())
     checkpoint = resume()
-    step()
+    if sys.argv[1] != "unused":
+        step()
     torch.cuda.empty_cache()
     torch.empty(torch.cuda.mem_get_info()[0] + (20 << 20), dtype=torch.uint8, device="cuda")
 """
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(("variable", "spare"), [("kept", 32 * MiB), ("dropped", 0)])
+@pytest.mark.parametrize(
+    ("variable", "spare"), [("kept", 32 * MiB), ("dropped", 0), ("unused", 96 * MiB)]
+)
 def test_state_that_the_optimizer_took_over_is_not_promised_back(node, variable, spare):
     node.configure(gpus=1, memory_mb=512, context_mb=8, context_spread_mb=0, context_growth_mb=0)
     node.python(RESUME, variable, status=1)

@@ -29,6 +29,10 @@ pub(super) struct Loaded {
     pub all_spare: bool,
 }
 
+fn is_tensor(key: &RowKey) -> bool {
+    matches!(key.0, Kind::Tensor | Kind::Pool)
+}
+
 fn is_load(stack: &Stack) -> bool {
     stack.reading.deserialiser && !stack.reading.collective
 }
@@ -64,16 +68,22 @@ pub(super) fn loaded(
         (holders.iter()).filter(move |holder| holder.stack.as_deref().is_some_and(test))
     };
     let sum = |test| those(test).fold(0u64, |sum, holder| sum.saturating_add(holder.bytes));
-    let tensors = || {
-        let rows = usage
+    let at = trace.stack(refused.record.site);
+    // Sites are numbered as they first appear. What ran before the load says nothing of its use.
+    let loads = refused.rows.iter().map(|(key, _)| key.1);
+    let load = loads
+        .filter(|&site| trace.stack(site).is_some_and(|stack| is_load(stack)))
+        .min();
+    let seen = |test: fn(&Stack) -> bool| {
+        let later = usage
             .rows
             .iter()
-            .filter(|(key, _)| matches!(key.0, Kind::Tensor | Kind::Pool));
-        rows.filter_map(|(key, row)| Some((trace.stack(key.1)?, row)))
-    };
-    let at = trace.stack(refused.record.site);
-    let seen = |test: fn(&Stack) -> bool| {
-        at.is_some_and(|stack| test(stack)) || tensors().any(|(stack, _)| test(stack))
+            .map(|(key, _)| key.1)
+            .filter(|&site| Some(site) > load);
+        later
+            .filter_map(|site| trace.stack(site))
+            .chain(at)
+            .any(|stack| test(stack))
     };
     let mut lines = by_line(those(is_load));
     let held = sum(is_load);
@@ -82,7 +92,7 @@ pub(super) fn loaded(
     let is_state = |&(key, bytes): &(RowKey, u64)| {
         let blocks = usage.rows.get(&key).map_or(0, |row| row.most_blocks);
         trace.stack(key.1).is_some_and(|stack| makes_state(stack))
-            && matches!(key.0, Kind::Tensor | Kind::Pool)
+            && is_tensor(&key)
             && bytes > blocks.saturating_mul(SCALAR)
     };
     let own_state = at.is_some_and(|stack| makes_state(stack)) || refused.rows.iter().any(is_state);
@@ -106,9 +116,12 @@ pub(super) fn loaded(
         let passed_on = advice::source(site.as_ref())
             .is_some_and(|text| text.contains("load_state_dict(torch.load("));
         // The loaded weights went when their variable did, and what is left has another owner.
-        let same_line =
-            tensors().filter(|(stack, _)| is_load(stack) && stack.user_frame() == frame);
-        let peak = same_line.fold(0u64, |sum, (_, row)| sum.saturating_add(row.peak));
+        let is_same = |stack: &Arc<Stack>| is_load(stack) && stack.user_frame() == frame;
+        let own = usage
+            .rows
+            .iter()
+            .filter(|(key, _)| is_tensor(key) && trace.stack(key.1).is_some_and(is_same));
+        let peak = own.fold(0u64, |sum, (_, row)| sum.saturating_add(row.peak));
         let freed = peak.saturating_sub(line.bytes);
         let dropped = freed.abs_diff(weights) < weights / 10 && line.bytes / 3 >= freed / 2;
         passed_on || dropped && !own_state

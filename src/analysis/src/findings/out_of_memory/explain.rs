@@ -27,7 +27,7 @@ pub(super) fn contribution(cause: Cause, share: u64) -> String {
         Cause::OutsideProcess => "was held by processes outside the job",
         Cause::OtherRanks => "was held by other processes of the job",
         Cause::CheckpointLoad => "was still held from loading a checkpoint",
-        Cause::Growth => "had piled up step after step",
+        Cause::Growth => "had been gained step after step",
         _ => "was cached and unused",
     };
     format!("{} {what} ({cause})", bytes(share))
