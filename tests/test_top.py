@@ -55,6 +55,14 @@ def test_the_terminal_is_left_as_it_was(node, way):
         assert not top.screen.cursor.hidden
 
 
+def test_it_ends_with_its_terminal_even_if_the_signal_for_that_is_ignored(node):
+    ignoring = ["/bin/sh", "-c", 'trap "" HUP; exec "$@"', "sh"]
+    with Terminal(node, *ignoring, GPUWATCH, "top", "--interval", "3600") as top:
+        top.wait_for("Waiting")
+        top.hang_up()
+        wait_until(lambda: top.popen.poll() is not None, "its end")
+
+
 def test_a_small_window_scrolls_and_no_color_is_kept(node):
     small_gpus(node).ranks(STRAY, nproc=3)
     with Terminal(node, GPUWATCH, "top", env={"NO_COLOR": "1"}) as top:

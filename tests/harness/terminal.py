@@ -80,6 +80,11 @@ class Terminal(contextlib.AbstractContextManager["Terminal"]):
         self.screen.resize(rows, columns)
         termios.tcsetwinsize(self._master, (rows, columns))
 
+    def hang_up(self) -> None:
+        """Closes the terminal, as a lost connection does. Nothing more can be read from it."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._master, inheritable=False)
+
     def wait(self) -> int:
         """Waits for the end, and returns the exit status or the negated signal."""
 

@@ -1,5 +1,6 @@
 //! `gpuwatch top`: a running job, live.
 
+mod keys;
 mod screen;
 mod window;
 
@@ -76,7 +77,7 @@ fn follow(mut seen: Look, mut look: impl FnMut() -> Look, interval: Duration) ->
     let mut due = Instant::now() + interval;
     loop {
         let mut page = Page::new(Style {
-            width: Some(window.columns()?),
+            width: Some(window.measure()?),
             ..Style::of_stdout()
         });
         match &seen {

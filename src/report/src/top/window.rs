@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
 use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 
+use super::keys::{Key, Keyboard};
 use crate::terminal::{Ink, Style};
 
-/// How soon a signal is noticed.
+/// How soon a signal or a new size is noticed.
 const GLANCE: Duration = Duration::from_millis(200);
 
 pub enum Wish {
@@ -24,7 +24,9 @@ pub enum Wish {
 pub struct Window {
     /// The first line that is shown.
     scroll: usize,
-    rows: usize,
+    /// The terminal's size when the text was laid out.
+    size: (usize, usize),
+    keyboard: Keyboard,
     told_to_quit: Arc<AtomicBool>,
 }
 
@@ -60,7 +62,8 @@ impl Window {
     pub fn open() -> io::Result<Self> {
         let window = Self {
             scroll: 0,
-            rows: 0,
+            size: size()?,
+            keyboard: Keyboard::open()?,
             told_to_quit: Arc::default(),
         };
         for signal in [SIGINT, SIGQUIT, SIGTERM] {
@@ -70,20 +73,26 @@ impl Window {
         Ok(window)
     }
 
-    pub fn columns(&self) -> io::Result<usize> {
-        Ok(size()?.0)
+    /// Measures the terminal for the next text, and returns its width.
+    pub fn measure(&mut self) -> io::Result<usize> {
+        self.size = size()?;
+        Ok(self.size.0)
+    }
+
+    /// The last row is for help.
+    fn rows(&self) -> usize {
+        self.size.1 - 1
     }
 
     pub fn show(&mut self, text: &str) -> io::Result<()> {
         let lines: Vec<&str> = text.trim_end().lines().collect();
-        self.rows = size()?.1.saturating_sub(1);
-        self.scroll = self.scroll.min(lines.len().saturating_sub(self.rows));
+        self.scroll = self.scroll.min(lines.len().saturating_sub(self.rows()));
         let mut help = "q quits".to_owned();
-        if lines.len() > self.rows {
+        if lines.len() > self.rows() {
             help += &format!(
                 "  ↑↓ lines {}-{} of {}",
                 self.scroll + 1,
-                self.scroll + self.rows,
+                self.scroll + self.rows(),
                 lines.len()
             );
         }
@@ -92,7 +101,7 @@ impl Window {
             .iter()
             .copied()
             .chain(std::iter::repeat(""))
-            .take(self.rows);
+            .take(self.rows());
         // One write, so that no half-drawn screen shows.
         let mut frame = Vec::new();
         for (line, row) in shown.chain([&*help]).zip(0..) {
@@ -112,36 +121,35 @@ impl Window {
             let Some(left) = until.checked_duration_since(Instant::now()) else {
                 return Ok(Wish::Refresh);
             };
-            if event::poll(left.min(GLANCE))? {
-                return match event::read()? {
-                    Event::Key(key) => self.press(key),
-                    _ => Ok(Wish::Redraw),
-                };
+            let keys = self.keyboard.read(left.min(GLANCE))?;
+            if keys.contains(&Key::Quit) {
+                break;
+            }
+            keys.iter().try_for_each(|&key| self.press(key))?;
+            if !keys.is_empty() || size()? != self.size {
+                return Ok(Wish::Redraw);
             }
         }
         Ok(Wish::Quit)
     }
 
-    fn press(&mut self, key: KeyEvent) -> io::Result<Wish> {
-        let control = key.modifiers.contains(KeyModifiers::CONTROL);
-        self.scroll = match key.code {
-            KeyCode::Char('q') | KeyCode::Esc => return Ok(Wish::Quit),
-            KeyCode::Char('c' | 'd') if control => return Ok(Wish::Quit),
-            KeyCode::Char('z') if control => {
+    fn press(&mut self, key: Key) -> io::Result<()> {
+        self.scroll = match key {
+            Key::Quit => self.scroll,
+            Key::Suspend => {
                 give_back();
                 signal_hook::low_level::raise(SIGTSTP)?;
                 take_over()?;
                 self.scroll
             }
-            KeyCode::Down | KeyCode::Char('j') => self.scroll + 1,
-            KeyCode::Up | KeyCode::Char('k') => self.scroll.saturating_sub(1),
-            KeyCode::PageDown | KeyCode::Char(' ') => self.scroll + self.rows,
-            KeyCode::PageUp => self.scroll.saturating_sub(self.rows),
-            KeyCode::Home => 0,
-            KeyCode::End => usize::MAX,
-            _ => self.scroll,
+            Key::Down => self.scroll.saturating_add(1),
+            Key::Up => self.scroll.saturating_sub(1),
+            Key::PageDown => self.scroll.saturating_add(self.rows()),
+            Key::PageUp => self.scroll.saturating_sub(self.rows()),
+            Key::Home => 0,
+            Key::End => usize::MAX,
         };
-        Ok(Wish::Redraw)
+        Ok(())
     }
 }
 
