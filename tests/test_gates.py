@@ -94,6 +94,23 @@ def test_a_known_finding_is_not_new_on_other_lines_hosts_and_gpus(node, elsewher
     assert [gpu["label"] for gpu in changes["gpus"]] == ["GPU 2", "GPU 1"]
 
 
+def test_gpus_go_by_their_names_where_only_one_run_has_ranks(node, elsewhere):
+    elsewhere.python("""
+        import minicuda as cuda
+        for gpu in (0, 1):
+            cuda.set_device(gpu)
+            cuda.alloc((gpu + 1) * cuda.MiB)
+            cuda.launch(50)
+    """)
+    record(node, "fixed")
+    gpus = node.report("--baseline", elsewhere.trace_dir)["baseline"]["gpus"]
+    assert [(gpu["label"], gpu["before_bytes"], gpu["after_bytes"]) for gpu in gpus] == [
+        ("GPU 0", MiB, 96 * MiB),
+        ("GPU 1", 2 * MiB, 96 * MiB),
+        ("GPU 2", None, 96 * MiB),
+    ]
+
+
 def test_a_run_compared_with_itself_has_nothing_new_and_says_why(node):
     record(small_gpus(node))
     assert "with itself" in node.run_report("--baseline=trace", "--fail-on=warning").stderr

@@ -1,7 +1,7 @@
-//! Compares two runs. Nothing is matched by pid, host, UUID, directory or line number alone.
+//! Compares two runs, which may differ in pids, hosts, GPUs, directories and line numbers.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use crate::words::file_name;
 use crate::{Cause, FindingId, Holder, Process, Report, Run, Severity, Site, Stack, Verdict};
@@ -221,17 +221,33 @@ fn gpus_by_part(report: &Report) -> BTreeMap<(bool, u32, usize), usize> {
 
 fn gpu_changes(before: &Report, now: &Report) -> Vec<GpuChange> {
     let (old, own) = (gpus_by_part(before), gpus_by_part(now));
-    let parts: BTreeSet<_> = old.keys().chain(own.keys()).collect();
-    let change = |part| {
-        let old = old.get(part).map(|&gpu| &before.gpus[gpu]);
-        let own = own.get(part).map(|&gpu| &now.gpus[gpu]);
-        Some(GpuChange {
-            label: own.or(old)?.full_label.clone(),
-            before_bytes: old.map(|gpu| gpu.peak_bytes),
-            after_bytes: own.map(|gpu| gpu.peak_bytes),
-        })
-    };
-    parts.into_iter().filter_map(change).collect()
+    // A part that only one run has, as when only one has ranks, goes by the GPU's name.
+    let mut left: BTreeMap<_, _> = (old.iter())
+        .filter(|(part, _)| !own.contains_key(part))
+        .map(|(_, &gpu)| ((before.gpus[gpu].full_label.as_str(), gpu), gpu))
+        .collect();
+    let mut changes = Vec::new();
+    for (part, &gpu) in &own {
+        let own = &now.gpus[gpu];
+        let old = old.get(part).copied().or_else(|| {
+            let name = own.full_label.as_str();
+            let (&key, _) = left.range((name, 0)..=(name, usize::MAX)).next()?;
+            left.remove(&key)
+        });
+        changes.push(GpuChange {
+            label: own.full_label.clone(),
+            before_bytes: old.map(|gpu| before.gpus[gpu].peak_bytes),
+            after_bytes: Some(own.peak_bytes),
+        });
+    }
+    let mut left = Vec::from_iter(left.into_values());
+    left.sort_unstable();
+    changes.extend(left.into_iter().map(|gpu| GpuChange {
+        label: before.gpus[gpu].full_label.clone(),
+        before_bytes: Some(before.gpus[gpu].peak_bytes),
+        after_bytes: None,
+    }));
+    changes
 }
 
 /// The function that the user's line called, which tells most lines of one function apart.
