@@ -15,6 +15,8 @@ BATCHES, JOBS_IN_A_BATCH = 10, 100
 LAUNCHERS = ["torchrun", "slurm", "open-mpi", "mpich", "lightning", "vllm", "ray", "plain"]
 # These state no rank, so the report can only number the workers as they started.
 UNRANKED = ("ray", "plain")
+# Pids wrap around below this.
+PIDS = 1 << 32
 
 
 @dataclass
@@ -107,13 +109,13 @@ def command(rng, program, launcher, ranks, uuids):
     return [str(word) for word in words]
 
 
-def check(report, launcher, ranks, uuids):
+def check(report, parent, launcher, ranks, uuids):
     """Returns whether the report said that it cannot tell. Anything false fails."""
     workers = [p for p in report["processes"] if p["role"] in ("rank", "main")]
     assert len(workers) == len(ranks)
     assert report["other_runs"] == []
     if launcher in UNRANKED:
-        workers.sort(key=lambda worker: worker["pid"])
+        workers.sort(key=lambda worker: (worker["pid"] - parent) % PIDS)
     else:
         assert [worker["rank"] for worker in workers] == list(range(len(ranks)))
     strays = report.findings("stray-context")
@@ -158,10 +160,11 @@ def test_the_report_finds_exactly_what_was_planted(node, batch):
         ranks = place_ranks(rng, gpus)
         write_steps(rng, ranks, allocates_once=seed % 2 == 0)
         words = command(rng, program, launcher, ranks, uuids)
-        subprocess.run(words, env=node.configure(gpus=gpus).env(), cwd=node.dir, check=True)
+        job = subprocess.Popen(words, env=node.configure(gpus=gpus).env(), cwd=node.dir)
+        assert job.wait() == 0
         output = subprocess.check_output([REPORT, node.trace_dir, "--format", "json"])
         try:
-            doubts += check(Report(json.loads(output)), launcher, ranks, uuids)
+            doubts += check(Report(json.loads(output)), job.pid, launcher, ranks, uuids)
         except AssertionError as error:
             error.add_note(f"seed {seed}: {' '.join(words)}\n{node.report_text()}")
             raise

@@ -66,6 +66,13 @@ impl Proc<'_> {
         })
     }
 
+    /// Orders processes by their start. Within one tick that is by pid, and pids wrap around.
+    pub fn birth_order(&self) -> (u64, bool, u32) {
+        let parent = self.trace.header.ancestors.first();
+        let wrapped = parent.is_some_and(|parent| self.pid() < parent.pid);
+        (self.born(), wrapped, self.pid())
+    }
+
     /// Its last line, on its machine's clock.
     pub fn last(&self) -> u64 {
         self.first() + self.trace.progress.t

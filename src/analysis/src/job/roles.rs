@@ -232,8 +232,7 @@ fn unclaimed_workers(procs: &[Proc], members: &[ProcId]) -> Vec<ProcId> {
         (
             title_numbers(procs[id].trace),
             &procs[id].trace.header.host,
-            procs[id].born(),
-            procs[id].pid(),
+            procs[id].birth_order(),
         )
     });
     workers

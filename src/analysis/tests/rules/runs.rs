@@ -25,6 +25,18 @@ fn yesterdays_crash_is_not_todays() {
 }
 
 #[test]
+fn workers_are_numbered_as_they_started_when_pids_wrap_around() {
+    let pids = [32_766, 32_767, 300, 301];
+    let worker = |(pid, gpu)| Program::new(pid).under(32_760, "python").work(gpu).exit(0);
+    let report = assert_quiet(pids.into_iter().zip(0..).map(worker));
+    let numbered = report.processes.iter().map(|own| (own.pid, own.rank));
+    assert_eq!(
+        Vec::from_iter(numbered),
+        Vec::from_iter(pids.into_iter().zip((0..).map(Some)))
+    );
+}
+
+#[test]
 fn a_restart_is_an_attempt_with_its_reason() {
     let second = (0..2).map(|rank| {
         healthy(rank, 2)

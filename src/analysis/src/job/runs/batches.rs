@@ -150,7 +150,7 @@ pub(super) fn batches<'a>(
     }
     let mut all = Vec::new();
     for mut family in families.into_values() {
-        family.sort_by_key(|&(id, _)| (procs[id].born(), procs[id].pid()));
+        family.sort_by_key(|&(id, _)| procs[id].birth_order());
         let restarted = family.iter().any(|&(_, bond)| bond == Bond::Launcher);
         let mut own: Vec<Batch> = Vec::new();
         for &(id, bond) in &family {
