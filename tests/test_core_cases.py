@@ -280,12 +280,15 @@ def test_two_nodes_are_reported_while_they_hang(node, fixed):
     for _, agent in agents:
         agent.wait_for("is waiting", count=2)
 
-    def once_all_wait():
-        report = node.report()
-        ranks = [process for process in report["processes"] if process["rank"] is not None]
-        return report if sum(bool(rank["idle_us"]) for rank in ranks) == 4 else None
+    places = [example.place("dist.barrier")] * 3 + [example.place("time.sleep")]
 
-    report = wait_until(once_all_wait, "four idle ranks", timeout=90)
+    def once_all_wait():
+        """On a slow machine a rank is also idle, at another line, while its peers start."""
+        report = node.report()
+        idle = [p for p in report["processes"] if p["rank"] is not None and p["idle_us"]]
+        return [p["last_site"] and place(p["last_site"]) for p in idle] == places and report
+
+    report = wait_until(once_all_wait, f"four ranks idle at {places}")
     text = node.report_text()
     assert [agent.returncode for _, agent in agents] == [None, None]
     for rank in range(4):
@@ -293,8 +296,7 @@ def test_two_nodes_are_reported_while_they_hang(node, fixed):
         gpu = rank % 2 if fixed else rank // 2
         assert (process["end"], process["home_gpus"]) == ("running", [machine.uuid(gpu)])
         assert process["gpus"][0]["live_bytes"] > 4 * MiB
-        path, line = example.place("time.sleep" if rank == 3 else "dist.barrier")
-        assert place(process["last_site"]) == (path, line)
+        path, line = places[rank]
         assert f"{path.name}:{line}" in text
 
     if fixed:

@@ -38,7 +38,7 @@ REFUSE_FORKS = """
 def test_a_rank_killed_in_mid_step_is_reported_with_its_last_state(node):
     """The last batch is larger, so the rank dies while it is taking new memory."""
     script = node.script("""
-        import os, signal, sys, torch
+        import os, signal, time, torch
         rank = int(os.environ["LOCAL_RANK"])
         torch.cuda.set_device(rank)
         model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(300))).cuda()
@@ -47,8 +47,11 @@ def test_a_rank_killed_in_mid_step_is_reported_with_its_last_state(node):
             if step == 3 and rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             if step == 3:
+                open("rank-0-waits", "w").close()
                 signal.pause()
             x.mean().backward()
+            while step == 2 and rank == 1 and not os.path.exists("rank-0-waits"):
+                time.sleep(0.01)
     """)
     node.configure(gpus=2).torchrun(script, nproc=2, status=1)
     report, books = node.report(), node.books()

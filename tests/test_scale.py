@@ -5,6 +5,7 @@ import os
 import pty
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -38,6 +39,15 @@ def read(traces, *options, stderr=None):
     return output, usage.ru_maxrss << 10
 
 
+def drain(screen):
+    """All that a terminal shows until it is closed. A full one would block its writer."""
+    shown = b""
+    with open(screen, "rb", buffering=0) as terminal, suppress(OSError):
+        while piece := terminal.read(4096):
+            shown += piece
+    return shown
+
+
 def read_json(traces):
     return Report(json.loads(read(traces, "--format", "json")[0]))
 
@@ -47,12 +57,12 @@ def test_one_odd_rank_among_4096_is_found_and_the_verdict_fits_one_screen(genera
         "job", "--ranks", "4096", "--seconds", "1", "--resume", "gpu", "--stray", "2741"
     )
     screen, terminal = pty.openpty()
-    text, memory = read(traces, stderr=terminal)
-    os.close(terminal)
-    progress = b""
-    with open(screen, "rb", buffering=0) as shown, suppress(OSError):
-        while piece := shown.read(4096):
-            progress += piece
+    with ThreadPoolExecutor() as pool:
+        progress = pool.submit(drain, screen)
+        try:
+            text, memory = read(traces, stderr=terminal)
+        finally:
+            os.close(terminal)
 
     verdict = text.partition("\nMemory from")[0].splitlines()
     assert sum(len(line) // (SCREEN_COLUMNS + 1) + 1 for line in verdict) <= SCREEN_ROWS
@@ -62,7 +72,7 @@ def test_one_odd_rank_among_4096_is_found_and_the_verdict_fits_one_screen(genera
     assert "rank 2741 opened a context on GPU 6 of node0342" in odd_one
     assert "monitor.py:17" in text
     assert "4,096 ranks on 4,096 GPUs of 512 nodes" in text
-    assert b"of 4,608 files" in progress
+    assert b"of 4,608 files" in progress.result()
     assert memory < 512_000_000
 
 

@@ -15,6 +15,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -44,6 +45,12 @@ HOSTNAME_SOURCE = ROOT / "cuda-stubs/hostname.c"
 
 # All that a simulated job inherits: a developer's SLURM_* or CUDA_* would change what it shows.
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "XDG_CACHE_HOME", "RUST_BACKTRACE")
+
+# Far more than one job asks for.
+MOST_PORTS_HELD = 32
+_port_holders: deque[socket.socket] = deque()
+
+DOWNLOAD_TRIES = 3
 
 
 class SetupError(Exception):
@@ -104,7 +111,13 @@ def has_venv(name: str) -> bool:
 
 def pip_install(python: Path, *arguments: str | Path) -> None:
     options = ["--quiet", "--disable-pip-version-check", "--no-cache-dir"]
-    run(python, "-m", "pip", "install", *options, *arguments)
+    command = (python, "-m", "pip", "install", *options, *arguments)
+    # pip gives up on a download that breaks in the middle.
+    for _ in range(DOWNLOAD_TRIES - 1):
+        with suppress(SetupError):
+            return run(*command)
+        say("pip failed; trying again.")
+    return run(*command)
 
 
 def venv(name: str) -> Path:
@@ -161,9 +174,18 @@ def simulator_env(base: dict[str, str], *, runtime: bool, nvml: bool = True) -> 
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """A loopback port that stays the caller's while its launcher takes seconds to start.
+
+    The kernel gives a bound port to no other socket that asks for any. As this one does not
+    listen, a server that names the port and sets SO_REUSEADDR, as PyTorch's does, can have it.
+    """
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    _port_holders.append(holder)
+    if len(_port_holders) > MOST_PORTS_HELD:
+        _port_holders.popleft().close()
+    return int(holder.getsockname()[1])
 
 
 def torchrun_flags(nproc: int, port: int) -> list[str]:

@@ -1,10 +1,9 @@
 """What scenarios are written with. The `node` fixture is the way in; see docs/simulator.md."""
 
-from devenv import RELEASE, ROOT, SIM
+from devenv import RELEASE, ROOT, SIM, free_port
 
 from .books import Account, Books
 from .node import GPUWATCH, LIBRARY, REPORT, Node, torch_python
-from .ports import free_port
 from .process import Process, wait_until
 from .report import Report
 from .support import line_of, need

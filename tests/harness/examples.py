@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from devenv import ROOT
+from devenv import ROOT, free_port
 
 from .books import Books
 from .node import Node, Word
-from .ports import free_port
 from .process import Process
 
 FOLDER = ROOT / "examples"

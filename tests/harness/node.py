@@ -14,7 +14,6 @@ from typing import Any
 import devenv
 
 from .books import Books
-from .ports import free_port
 from .process import PATIENCE, Process
 from .report import Json, Report
 
@@ -144,7 +143,7 @@ class Node:
     def torchrun_command(self, nproc: int, *flags: Word, port: int | None = None) -> list[Word]:
         """The words before the script. Agents of one job share a `port`."""
         assert self.torch, "mark the test with @pytest.mark.torch"
-        usual = devenv.torchrun_flags(nproc, port or free_port())
+        usual = devenv.torchrun_flags(nproc, port or devenv.free_port())
         return [torch_python().with_name("torchrun"), *usual, *flags]
 
     def torchrun(
@@ -158,7 +157,7 @@ class Node:
         """Starts a script once for each rank with torchrun's variables, but without PyTorch."""
         script, extra = self.script(source), options.pop("env", {})
         job = {"WORLD_SIZE": nproc, "LOCAL_WORLD_SIZE": nproc, "GROUP_RANK": 0}
-        job_env = {**job, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **extra}
+        job_env = {**job, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": devenv.free_port(), **extra}
         envs = [{"RANK": rank, "LOCAL_RANK": rank, **job_env} for rank in range(nproc)]
         return [self.start_python(script, *arguments, env=env, **options) for env in envs]
 
