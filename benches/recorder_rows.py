@@ -6,18 +6,19 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from itertools import permutations
 from pathlib import Path
 from statistics import median
 
-from rows import Row
+from rows import Row, median_interval
 
 import devenv
 
 HERE = Path(__file__).resolve().parent
 LIBRARY = devenv.RELEASE / "libgpuwatch.so"
 ROUNDS = 7
-TORCH_GROUPS = 15
+TORCH_GROUPS = 60
+# Every order of three. No process has two turns running, as the second would find its caches warm.
+ORDERS = [(0, 1, 2), (0, 2, 1), (2, 0, 1), (2, 1, 0), (1, 2, 0), (1, 0, 2)]
 
 
 @cache
@@ -102,10 +103,9 @@ def take_turns(processes: list[TorchProcess], batch: str, rounds: int) -> list[f
 
     They go in every order equally often, and the first fifth of the turns is a warm-up.
     """
-    orders = list(permutations(range(len(processes))))
     turns = [
-        {i: processes[i].seconds(batch) for i in order} for _ in range(rounds) for order in orders
-    ][len(orders) * rounds // 5 :]
+        {i: processes[i].seconds(batch) for i in order} for _ in range(rounds) for order in ORDERS
+    ][len(ORDERS) * rounds // 5 :]
     first = median(turn[0] for turn in turns)
     return [first * median(turn[i] / turn[0] for turn in turns) for i in range(len(processes))]
 
@@ -119,19 +119,23 @@ def pytorch(work: Path) -> Iterator[Row]:
             parts = [(part + number) % 3 for part in range(3)]
             started = {i: stack.enter_context(torch_process(work, record=i == 1)) for i in parts}
             group = [started[i] for i in range(3)]
-            bare, ours, twin = take_turns(group, "step", 20)
+            bare, ours, twin = take_turns(group, "step", 10)
             both = (bare + twin) / 2
             steps.append((both, ours / both, twin / bare))
             group[2].seconds("history")
-            bare, ours, history = take_turns(group, "empty", 5)
+            bare, ours, history = take_turns(group, "empty", 2)
             empties.append((ours - bare, history - bare))
     ours, history = (median(column) * 1e9 for column in zip(*empties, strict=True))
     baseline = "`_record_memory_history`"
     yield Row("Added to `torch.empty` at 30 frames", ours, "ns", baseline, history, 0.33)
-    bare, ours, twin = map(median, zip(*steps, strict=True))
-    bare *= 1e6
-    yield Row("A small training step", bare * ours, "µs", "no recorder", bare, 1.02)
-    yield Row("The same with no recorder, as a control", bare * twin, "µs", "its twin", bare)
+    seconds, recorded, twins = zip(*steps, strict=True)
+    bare = median(seconds) * 1e6
+    for name, ratios, baseline, target in (
+        ("A small training step", recorded, "no recorder", 1.02),
+        ("The same with no recorder, as a control", twins, "its twin", None),
+    ):
+        interval = median_interval(ratios)
+        yield Row(name, bare * median(ratios), "µs", baseline, bare, target, interval)
 
 
 def trace_size(work: Path) -> Iterator[Row]:

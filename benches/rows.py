@@ -1,8 +1,19 @@
 """One line of the benchmark's table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import comb
 
 HEADER = "| Work | Measured | Baseline | Ratio | Target | Met |\n|---|---|---|---|---|---|"
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """Two samples that enclose the true median 95 times in 100, whatever the distribution."""
+    count, outside = len(samples), 0
+    while sum(comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
+        outside += 1
+    ordered = sorted(samples)
+    return ordered[outside], ordered[-1 - outside]
 
 
 @dataclass
@@ -14,6 +25,8 @@ class Row:
     baseline: float | None = None
     # The most that the ratio may be, or without a baseline the value.
     target: float | None = None
+    # The ratio's 95% confidence interval, where the noise is as large as the target.
+    interval: tuple[float, float] | None = None
 
     @property
     def score(self) -> float:
@@ -30,6 +43,8 @@ class Row:
         cells = [self.work, figure(self.value), "", "", "", ""]
         if self.baseline is not None:
             cells[2:4] = f"{self.baseline_name}: {figure(self.baseline)}", f"{self.score:.3f}"
+        if self.interval is not None:
+            cells[3] += " ({:.3f} to {:.3f})".format(*self.interval)
         if self.target is not None:
             cells[4:] = f"≤ {self.target:g}", "NO" if self.missed else "yes"
         return f"| {' | '.join(cells)} |"
