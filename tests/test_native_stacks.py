@@ -1,5 +1,7 @@
 """A native stack names each function and library, with or without frame pointers."""
 
+from pathlib import Path
+
 import pytest
 
 LIBRARY = """
@@ -27,6 +29,13 @@ PROGRAM = """
 """
 
 
+def allocation_stack(trace):
+    frames = {line["id"]: line for line in trace if line["ev"] == "frame"}
+    sites = {line["id"]: line for line in trace if line["ev"] == "site"}
+    (allocation,) = (line for line in trace if line["ev"] == "alloc")
+    return [frames[id] for id in sites[allocation["site"]]["native"]]
+
+
 @pytest.mark.parametrize("thread", ["main", "another"])
 @pytest.mark.parametrize("pointers", ["-fomit-frame-pointer", "-fno-omit-frame-pointer"])
 def test_a_call_through_a_library(node, pointers, thread):
@@ -36,12 +45,21 @@ def test_a_call_through_a_library(node, pointers, thread):
 
     node.run(program, *["in a thread"] * (thread == "another"))
 
-    trace = node.trace()
-    frames = {line["id"]: line for line in trace if line["ev"] == "frame"}
-    sites = {line["id"]: line for line in trace if line["ev"] == "site"}
-    (allocation,) = (line for line in trace if line["ev"] == "alloc")
-    stack = [frames[id] for id in sites[allocation["site"]]["native"]]
+    stack = allocation_stack(node.trace())
     names = [frame.get("function") for frame in stack]
     assert names[:3] == ["in_library", "inner", "outer"]
     assert ("main" in names) == (thread == "main")
     assert stack[0]["library"] == str(library)
+
+
+def test_a_program_that_is_started_through_the_loader(node):
+    program = node.compile(PROGRAM, node.compile(LIBRARY, "-shared"))
+    mapped = Path("/proc/self/maps").read_text().split()
+    loader = next(path for path in mapped if Path(path).name.startswith("ld-"))
+
+    node.run(loader, program)
+
+    trace = node.trace()
+    own = [(frame.get("function"), frame["library"]) for frame in allocation_stack(trace)[1:4]]
+    assert own == [(name, str(program)) for name in ("inner", "outer", "main")]
+    assert trace[0]["exe"] == str(program)

@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use gpuwatch_trace::Frame;
 
 use crate::link::objects::STT_FUNC;
-use crate::system::SECOND;
+use crate::system::{SECOND, procfs};
 
 const SHT_SYMTAB: u64 = 2;
 const SHT_DYNSYM: u64 = 11;
@@ -27,24 +27,18 @@ pub fn name<'a>(frames: impl Iterator<Item = &'a mut Frame>, unchanged_since: u6
             by_library.entry(library).or_default().push(frame);
         }
     }
-    for (library, mut frames) in by_library {
-        let path = if library.is_empty() {
-            "/proc/self/exe"
-        } else {
-            &library
-        };
-        if library.is_empty() {
-            let executable = fs::read_link(path).map_or("[executable]".into(), |path| {
-                path.to_string_lossy().into_owned()
-            });
+    for (mut path, mut frames) in by_library {
+        if path.is_empty() {
+            let name;
+            (path, name) = procfs::executable().unwrap_or((path, "[executable]".into()));
             frames
                 .iter_mut()
-                .for_each(|frame| frame.library = Some(executable.clone()));
+                .for_each(|frame| frame.library = Some(name.clone()));
         }
         let unchanged =
             |file: &fs::Metadata| file.is_file() && file.ctime() as u64 <= unchanged_since / SECOND;
-        if fs::metadata(path).is_ok_and(|file| unchanged(&file))
-            && let Ok(file) = File::open(path)
+        if fs::metadata(&path).is_ok_and(|file| unchanged(&file))
+            && let Ok(file) = File::open(&path)
         {
             name_from(&file, &mut frames);
         }

@@ -132,9 +132,7 @@ pub fn complete(process: &mut Process) {
     process.pid_ns = fs::metadata("/proc/self/ns/pid")
         .ok()
         .map(|link| link.ino());
-    process.exe = fs::read_link("/proc/self/exe")
-        .ok()
-        .map(|path| path.to_string_lossy().into_owned());
+    process.exe = procfs::executable().map(|(_, name)| name);
     process.command = procfs::command("self", COMMAND_BYTES);
     let ours = procfs::is_ours();
     if let Some(stat) = procfs::stat("self") {

@@ -79,6 +79,27 @@ pub fn stat(process: impl std::fmt::Display) -> Option<Stat> {
     })
 }
 
+/// A path at which the program's own file can be opened, and that file's name.
+pub fn executable() -> Option<(String, String)> {
+    // SAFETY: `getauxval` only reads the process's own auxiliary vector.
+    let [loader, headers] =
+        [libc::AT_BASE, libc::AT_PHDR].map(|key| unsafe { libc::getauxval(key) });
+    if loader != 0 {
+        let link = "/proc/self/exe";
+        let name = fs::read_link(link).ok()?;
+        return Some((link.into(), name.to_string_lossy().into_owned()));
+    }
+    // It was started as `ld.so PROGRAM`, so that link leads to the loader.
+    let maps = read_up_to("/proc/self/maps", 16 << 20)?;
+    let name = maps.lines().find_map(|line| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let address = |text| u64::from_str_radix(text, 16).ok();
+        let holds_headers = (address(start)?..address(end)?).contains(&headers);
+        line.get(line.find('/').filter(|_| holds_headers)?..)
+    })?;
+    Some((name.into(), name.into()))
+}
+
 /// Whether `/proc` counts pids as this process does. It may be mounted from another namespace.
 pub fn is_ours() -> bool {
     stat("self").is_some_and(|stat| stat.pid == super::pid())
