@@ -38,10 +38,12 @@ GUEST_TESTS = [
 ]  # fmt: skip
 NOT_FOR_GUESTS = [
     # These need a library or a program of the host's.
-    "jemalloc", "tcmalloc", "cudarc", "bindings", "without_cuda", "each_version", "daemon_threads",
+    "jemalloc", "tcmalloc", "cudarc", "bindings", "without_cuda", "daemon_threads", "the_loader",
     "exec_of_another", "constructor_that", "(vfork_and_posix and (exec or spawn]))",
+    # The guest's only Python is 3.12.
+    "3.9", "3.10", "3.11", "3.13", "3.14",
     # qemu has a thread of its own, has no seccomp, and is too slow for a handler's bounded wait.
-    "takes_no_signal", "pthread_exit", "no_thread_can", "exit_and_wait",
+    "takes_no_signal", "pthread_exit", "no_thread_can", "exit_and_wait", "inside_malloc",
     # qemu itself aborts when the child of a process with threads starts a thread.
     "thousands_of_forks",
 ]  # fmt: skip
@@ -110,7 +112,7 @@ def test_an_install_records_and_reports_a_torchrun_job(node, source):
 
 def test_a_build_in_another_place_gives_the_same_bytes(clone):
     # The first build's compiler, though this one asks for fewer architectures.
-    env = toolchain.environment(built_for()) | {"CARGO_TARGET_DIR": ""}
+    env = toolchain.environment(built_for()) | {"CARGO_TARGET_DIR": str(clone / "target")}
     subprocess.run([clone / "scripts/package", f"--arch={MACHINE}"], env=env, check=True)
 
     for pattern in (f"*{MACHINE}.tar.gz", f"*{MACHINE}.whl"):
@@ -155,6 +157,16 @@ def test_lookups_forks_and_stacks_on_the_oldest_glibc(tmp_path, guest, monkeypat
         qemu = extras.Extra(name, "emulation", conda=[f"qemu-execve-{guest}=10"], path=path)
         env["GUEST_QEMU"] = str(qemu.install())
         loader.insert(0, env["GUEST_QEMU"])
+    else:
+        # This loader, when run by name, gets a position-independent Python's `stdin` wrong.
+        patchelf = extras.Extra("patchelf", "old systems", conda=["patchelf"], path="bin/patchelf")
+        python, libraries = system / "bin/python3.12", f"{sysroot}/lib64:{system}/lib"
+        shutil.copy(python, system / "bin/guest-python")
+        for change in (
+            ["--set-interpreter", loader[0]],
+            ["--force-rpath", "--set-rpath", libraries],
+        ):
+            devenv.run(patchelf.install(), *change, system / "bin/guest-python")
 
     simulator = [f"--package=sim-{name}" for name in ("core", "driver", "nvml", "runtime")]
     built = toolchain.build(toolchain.environment(built_for()), guest, simulator, "release")

@@ -16,15 +16,19 @@ import harness.node  # noqa: E402
 
 PREFIX, QEMU = Path(os.environ["GUEST_PREFIX"]), os.environ.get("GUEST_QEMU")
 SYSROOT = PREFIX / f"{os.environ['GUEST']}-conda-linux-gnu/sysroot"
-PYTHON = PREFIX / "bin/python"
+PYTHON = PREFIX / ("bin/python" if QEMU else "bin/guest-python")
 
 
 class Guest(harness.node.Process):
     def __init__(self, command, env, cwd, log):
+        if command[0].endswith("/python3.12/bin/python"):
+            command = [str(PYTHON), *command[1:]]
         if command[0] == "cc":
             unwinder = [str(PREFIX / "lib/libgcc_s.so.1")] * ("-fexceptions" in command)
             command = [*json.loads(os.environ["GUEST_CC"]), *command[1:], *unwinder]
-        elif command[0] == str(PYTHON) or Path(command[0]).is_relative_to(log.parents[1]):
+        elif (QEMU and command[0] == str(PYTHON)) or Path(command[0]).is_relative_to(
+            log.parents[1]
+        ):
             folders = [env.pop("LD_LIBRARY_PATH", None), SYSROOT / "lib64", PREFIX / "lib"]
             path = ":".join(str(folder) for folder in folders if folder)
             if QEMU:
