@@ -12,7 +12,8 @@ import sys
 from pathlib import Path
 
 ROOM = 32
-SPARE_UID = 54321
+# The limit counts all the tasks of one user, so runs that overlap need different ones.
+SPARE_UID = 30000 + os.getpid() % 30000
 CAPABILITY_VERSION = 0x20080522
 CAP_SYS_ADMIN = 21
 CAP_SYS_RESOURCE = 24
