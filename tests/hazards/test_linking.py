@@ -83,6 +83,40 @@ def test_our_library_listed_twice(node, second):
     assert len(lines(node.trace(), "exit")) == 1
 
 
+def test_opened_by_hand_and_called_from_many_threads(node):
+    """Its thread-locals are then on the heap, each at another distance from its thread."""
+    source = """
+        #include <dlfcn.h>
+        #include <pthread.h>
+        #include "driver.h"
+        #define CALL(name, ...) CHECK(((__typeof__(name) *)dlsym(ours, #name))(__VA_ARGS__))
+        static void *ours, *context;
+        static void *work(void *unused) {
+            CUdeviceptr address;
+            CALL(cuCtxSetCurrent, context);
+            for (int i = 0; i < 10; i++) CALL(cuMemAlloc_v2, &address, 2 * MiB);
+            return NULL;
+        }
+        int main(int count, char **arguments) {
+            pthread_t threads[8];
+            CHECK(!(ours = dlopen(arguments[1], RTLD_NOW)) || !dlopen("libcuda.so.1", RTLD_NOW));
+            CALL(cuInit, 0);
+            CALL(cuDevicePrimaryCtxRetain, &context, 0);
+            work(NULL);
+            for (int i = 0; i < 8; i++) CHECK(pthread_create(&threads[i], NULL, work, NULL));
+            for (int i = 0; i < 8; i++) pthread_join(threads[i], NULL);
+            work(NULL);
+        }
+    """
+
+    job = node.run(node.compile(source, cuda=False), LIBRARY, env=preloading())
+
+    assert job.stderr == ""
+    assert totals(node.trace()) == {
+        "allocations": 100, "frees": 0, "live": 200 * MiB, "peak": 200 * MiB,
+    }  # fmt: skip
+
+
 @pytest.mark.parametrize("copies", [1, 2])
 def test_no_driver(node, copies):
     source = """

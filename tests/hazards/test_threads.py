@@ -52,6 +52,23 @@ def test_64_threads_that_free_each_others_tensors(node):
     assert (len(books), sorted(rows.values())) == (8, books)
 
 
+def test_one_thread_with_tensors_of_any_size_on_two_gpus(node):
+    job = node.run(program(node, "tensor_runs", "-fPIC"))
+
+    samples, rows = lines(node.trace(), "sample"), {}
+    for sample in samples:
+        rows |= {row["gpu"]: row for row in sample.get("sites", [])}
+        for gpu in sample["gpus"]:
+            if sample.get("complete") and (tensors := gpu.get("tensors")):
+                assert tensors["low"] <= tensors["allocated"] <= tensors["high"] <= tensors["peak"]
+                assert tensors["allocated"] == rows[gpu["gpu"]]["live"]
+    for gpu, line in zip(samples[-1]["gpus"], job.stdout.splitlines(), strict=True):
+        books, row = list(map(int, line.split())), rows[gpu["gpu"]]
+        fields = ("allocations", "allocated", "peak", "reserved")
+        assert [gpu["tensors"][field] for field in fields] == books
+        assert [row["allocations"], row["live"], row["peak"]] == books[:3]
+
+
 def test_calls_from_thread_destructors(node):
     """The destructor asks to be called again, so it runs after all the others too."""
     source = f"""{PRELUDE}

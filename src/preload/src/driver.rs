@@ -20,7 +20,8 @@ pub const NO_DEVICE: Status = 100;
 
 /// Calls a driver function, declared by its arguments' types. True if it exists and succeeds.
 macro_rules! ask {
-    ($name:literal ($($argument:expr => $type:ty),*)) => {{
+    ($(#[$place:meta])* $name:literal ($($argument:expr => $type:ty),*)) => {{
+        $(#[$place])*
         static SYMBOL: Symbol = Symbol::new($name, Scope::Driver);
         // SAFETY: each use gives the documented signature, with pointers to its own live locals.
         let function = unsafe { SYMBOL.function::<unsafe extern "C" fn($($type),*) -> Status>() };
@@ -31,9 +32,9 @@ macro_rules! ask {
 
 /// A function whose first argument is its one result.
 macro_rules! get {
-    ($name:literal -> $result:ty $(, $argument:expr => $type:ty)*) => {{
+    ($(#[$place:meta])* $name:literal -> $result:ty $(, $argument:expr => $type:ty)*) => {{
         let mut result = <$result>::default();
-        ask!($name(&mut result => *mut $result $(, $argument => $type)*)).then_some(result)
+        ask!($(#[$place])* $name(&mut result => *mut $result $(, $argument => $type)*)).then_some(result)
     }};
 }
 
@@ -108,7 +109,7 @@ pub fn describe(t: Micros, gpu: Ordinal) -> Gpu {
 /// The calling thread's context; 0 if it has none.
 #[inline]
 pub fn current_context() -> Option<Handle> {
-    get!(c"cuCtxGetCurrent" -> Handle)
+    get!(#[unsafe(link_section = ".hot_data")] c"cuCtxGetCurrent" -> Handle)
 }
 
 pub fn current_gpu() -> Option<Ordinal> {

@@ -221,9 +221,10 @@ impl<T: Copy> Pointer<T> {
     }
 }
 
-/// Makes each line's export, its wrappers for lookups and its entry in `HOOKS`.
+/// Makes each line's export, its wrappers for lookups and its entry in `HOOKS`. A line can start
+/// with the sections for its code and its data.
 macro_rules! hooks {
-    ($($name:ident($($argument:ident: $type:ty),*) => $handler:expr;)*) => {
+    ($($([$code:literal, $data:literal])? $name:ident($($argument:ident: $type:ty),*) => $handler:expr;)*) => {
         pub static HOOKS: &[Hook] = &[$($name::hook()),*];
 
         $(
@@ -240,11 +241,12 @@ macro_rules! hooks {
                 pub const fn hook() -> Hook {
                     Hook {
                         name: stringify!($name),
-                        wrappers: || [wrapper::<0> as *mut c_void, wrapper::<1> as *mut c_void],
+                        wrappers: || [wrapper as *mut c_void, second_wrapper as *mut c_void],
                         state: &STATE,
                     }
                 }
 
+                $(#[unsafe(link_section = $data)])?
                 static STATE: State = State {
                     next: Symbol::new(NAME, Scope::Next),
                     found: [const { Symbol::new(NAME, Scope::Next) }; WRAPPERS],
@@ -262,14 +264,21 @@ macro_rules! hooks {
                 }
 
                 #[cfg_attr(not(test), unsafe(no_mangle))]
+                $(#[unsafe(link_section = $code)])?
                 unsafe extern "C-unwind" fn $name($($argument: $type),*) -> Status {
                     // SAFETY: these are the program's own arguments.
                     unsafe { forward($($argument,)* &STATE.next) }
                 }
 
-                unsafe extern "C-unwind" fn wrapper<const SLOT: usize>($($argument: $type),*) -> Status {
+                $(#[unsafe(link_section = $code)])?
+                unsafe extern "C-unwind" fn wrapper($($argument: $type),*) -> Status {
                     // SAFETY: these are the program's own arguments.
-                    unsafe { forward($($argument,)* &STATE.found[SLOT]) }
+                    unsafe { forward($($argument,)* &STATE.found[0]) }
+                }
+
+                unsafe extern "C-unwind" fn second_wrapper($($argument: $type),*) -> Status {
+                    // SAFETY: these are the program's own arguments.
+                    unsafe { forward($($argument,)* &STATE.found[1]) }
                 }
             }
         )*

@@ -84,10 +84,12 @@ hooks! {
     cuIpcOpenMemHandle_v2(out: Pointer<u64>, handle: IpcHandle, flags: u32) => memory::import(out);
     cuIpcCloseMemHandle(address: u64) => memory::close_import(address);
 
+    [".hot_code", ".hot_data"]
     cuLaunchKernel(kernel: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle, arguments: Handle, extra: Handle) => Launch;
     cuLaunchKernel_ptsz(kernel: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle, arguments: Handle, extra: Handle) => Launch;
     cuLaunchCooperativeKernel(kernel: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle, arguments: Handle) => Launch;
     cuLaunchCooperativeKernel_ptsz(kernel: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle, arguments: Handle) => Launch;
+    [".hot_code", ".hot_data"]
     cuLaunchKernelEx(configuration: Handle, kernel: Handle, arguments: Handle, extra: Handle) => Launch;
     cuLaunchKernelEx_ptsz(configuration: Handle, kernel: Handle, arguments: Handle, extra: Handle) => Launch;
     cuGraphLaunch(graph: Handle, stream: Handle) => Launch;

@@ -7,6 +7,7 @@ use super::guarded;
 use crate::driver;
 use crate::link::{Scope, Symbol};
 use crate::recorder::{self, Call, Report, Request};
+use crate::system::hot::rarely;
 use crate::system::thread::Thread;
 
 /// The register that holds a `c10::Device`: its type, its ordinal, and six bytes of anything. As a
@@ -43,17 +44,42 @@ fn record(device: Device, status: driver::Status, handle: impl FnOnce(&Call, Ord
     }
 }
 
-/// Not inlined: the frame that calls PyTorch must hold nothing to drop. The section keeps the two
-/// in one page of code.
+#[cold]
 #[inline(never)]
-#[unsafe(link_section = ".text.hot.tensors")]
-fn queue(device: Device, report: &Report) -> Option<()> {
-    let (gpu, recorder) = (cuda_ordinal(device)?, recorder::current()?);
+fn enter(address: u64, bytes: i64, allocated: u64, reserved: u64, device: Device) {
+    let report = Report {
+        address,
+        bytes,
+        allocated,
+        reserved,
+    };
+    record(device, driver::SUCCESS, |call, gpu| {
+        call.tensor(gpu, report)
+    });
+}
+
+/// Not inlined: the frame that calls PyTorch must hold nothing to drop. With the arguments in
+/// registers it holds nothing at all, and the hook ends in a jump.
+#[inline(never)]
+#[unsafe(link_section = ".hot_code")]
+fn queue(address: u64, bytes: i64, allocated: u64, reserved: u64, device: Device) -> Option<()> {
+    let gpu = cuda_ordinal(device)?;
+    let Some(recorder) = recorder::current() else {
+        rarely();
+        return None;
+    };
     let thread = Thread::current();
     if thread.inside.replace(true) {
+        rarely();
         return None;
     }
-    let queued = recorder.queue_tensor(thread, gpu, *report);
+    let report = Report {
+        address,
+        bytes,
+        allocated,
+        reserved,
+    };
+    let queued = recorder.queue_tensor(thread, gpu, report);
     thread.inside.set(false);
     queued
 }
@@ -62,7 +88,7 @@ fn queue(device: Device, report: &Report) -> Option<()> {
     not(test),
     unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")
 )]
-#[unsafe(link_section = ".text.hot.tensors")]
+#[unsafe(link_section = ".hot_code")]
 unsafe extern "C-unwind" fn report_usage(
     address: u64,
     change: i64,
@@ -70,20 +96,13 @@ unsafe extern "C-unwind" fn report_usage(
     reserved: u64,
     device: Device,
 ) {
+    #[unsafe(link_section = ".hot_data")]
     static NEXT: Symbol = Symbol::new(
         c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
         Scope::Next,
     );
-    let report = Report {
-        address,
-        bytes: change,
-        allocated,
-        reserved,
-    };
-    if queue(device, &report).is_none() {
-        record(device, driver::SUCCESS, |call, gpu| {
-            call.tensor(gpu, report)
-        });
+    if queue(address, change, allocated, reserved, device).is_none() {
+        enter(address, change, allocated, reserved, device);
     }
     // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
     unsafe {

@@ -5,9 +5,10 @@ mod blocks;
 pub mod mappings;
 mod report;
 
-use gpuwatch_trace::{GpuTotals, Kind, Micros, Ordinal, SiteId, SiteTotals, TensorTotals};
+use gpuwatch_trace::{GpuTotals, Kind, Micros, Ordinal, SiteId, SiteTotals};
 
 use crate::hash::Map;
+use crate::system::prefetch;
 
 use blocks::Blocks;
 pub use report::Detail;
@@ -42,6 +43,46 @@ pub enum Release {
     FreedByAutograd,
     /// With its context, or by a call that was not seen.
     Lost,
+}
+
+impl Release {
+    /// How a block goes when a thread frees it.
+    #[inline(always)]
+    pub fn by(autograd: bool) -> Self {
+        if autograd {
+            Self::FreedByAutograd
+        } else {
+            Self::Freed
+        }
+    }
+}
+
+/// The totals that PyTorch gave for one GPU over a stretch of its reports.
+#[derive(Clone, Copy)]
+pub struct Reported {
+    pub gpu: Ordinal,
+    allocated: u64,
+    reserved: u64,
+    high: u64,
+    low: u64,
+}
+
+impl Reported {
+    pub fn none(gpu: Ordinal) -> Self {
+        Self {
+            gpu,
+            allocated: 0,
+            reserved: 0,
+            high: 0,
+            low: u64::MAX,
+        }
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, allocated: u64, reserved: u64) {
+        (self.allocated, self.reserved) = (allocated, reserved);
+        (self.high, self.low) = (self.high.max(allocated), self.low.min(allocated));
+    }
 }
 
 struct Row {
@@ -191,12 +232,12 @@ impl Ledger {
         if from_python || !matches!(self.latest, Some((_, true))) {
             self.latest = Some((block.row, from_python));
         }
-        self.change(block, None);
+        self.change(block, None, matches!(space, Space::Tensor));
         true
     }
 
     /// Takes a block out of the table. It still counts until it is released, or put back.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, space: Space, key: u64) -> Option<Block> {
         self.blocks[space as usize].remove(key)
     }
@@ -205,6 +246,14 @@ impl Ledger {
     #[inline(always)]
     pub fn expect(&self, space: Space, key: u64) {
         self.blocks[space as usize].prefetch(key);
+    }
+
+    /// The same for a row that is about to change.
+    #[inline(always)]
+    pub fn expect_row(&self, row: RowId) {
+        let row = self.rows.as_ptr().wrapping_add(row as usize);
+        prefetch(row);
+        prefetch(row.wrapping_byte_add(64));
     }
 
     pub fn has(&self, space: Space, key: u64) -> bool {
@@ -226,7 +275,15 @@ impl Ledger {
 
     #[inline(always)]
     pub fn release(&mut self, block: Block, how: Release) {
-        self.change(block, Some(how));
+        self.change(block, Some(how), false);
+    }
+
+    /// Takes a block and releases it, if it is there.
+    #[inline(always)]
+    pub fn free(&mut self, space: Space, key: u64, how: Release) {
+        if let Some(block) = self.take(space, key) {
+            self.change(block, Some(how), matches!(space, Space::Tensor));
+        }
     }
 
     /// Releases the blocks that go with a context, or with the whole driver.
@@ -244,9 +301,10 @@ impl Ledger {
         self.blocks = spaces;
     }
 
-    /// Adds a block to every figure that it is part of, or takes it out.
+    /// Adds a block to every figure that it is part of, or takes it out. A caller that knows it
+    /// for a tensor gets no code for the other kinds.
     #[inline(always)]
-    fn change(&mut self, block: Block, release: Option<Release>) {
+    fn change(&mut self, block: Block, release: Option<Release>, known_tensor: bool) {
         let added = u64::from(release.is_none());
         let apply = |figure: &mut u64, by: u64| {
             *figure = if release.is_none() {
@@ -256,7 +314,12 @@ impl Ledger {
             };
         };
         let row = &mut self.rows[block.row as usize];
-        let (kind, bytes) = (row.totals.kind, block.bytes);
+        let kind = if known_tensor {
+            Kind::Tensor
+        } else {
+            row.totals.kind
+        };
+        let bytes = block.bytes;
         if !std::mem::replace(&mut row.dirty, true) {
             self.dirty.push(block.row);
         }
@@ -309,14 +372,21 @@ impl Ledger {
         totals.backward_frees += u64::from(release == Some(Release::FreedByAutograd));
     }
 
-    /// Notes the totals that PyTorch gives with each report.
-    #[inline]
-    pub fn tensor_totals(&mut self, gpu: Ordinal, allocated: u64, reserved: u64) {
-        let tensors: &mut TensorTotals = self.totals(gpu).tensors.get_or_insert_default();
-        (tensors.allocated, tensors.reserved) = (allocated, reserved);
-        tensors.peak = tensors.peak.max(allocated);
-        tensors.high = tensors.high.max(allocated);
-        tensors.low = tensors.low.min(allocated);
+    /// Whether samples list this GPU.
+    pub fn lists(&self, gpu: Ordinal) -> bool {
+        let is_it = |account: &Account| account.totals.gpu == Some(gpu);
+        self.accounts.iter().any(is_it)
+    }
+
+    /// Notes PyTorch's own totals. It allocates only if the GPU is not yet listed.
+    pub fn tensor_totals(&mut self, reported: Reported) {
+        if reported.low <= reported.high {
+            let tensors = self.totals(reported.gpu).tensors.get_or_insert_default();
+            (tensors.allocated, tensors.reserved) = (reported.allocated, reported.reserved);
+            tensors.peak = tensors.peak.max(reported.high);
+            tensors.high = tensors.high.max(reported.high);
+            tensors.low = tensors.low.min(reported.low);
+        }
     }
 
     /// Whether what the process holds from the driver has moved by more than `most` since the last

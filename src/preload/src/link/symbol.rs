@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use super::objects;
 use crate::system::SavedErrno;
+use crate::system::hot::rarely;
 
 /// Where a symbol is looked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -61,11 +62,12 @@ impl Symbol {
     /// Allocates nothing, and leaves `errno` and `dlerror` alone.
     #[inline]
     pub fn address(&'static self) -> Option<usize> {
-        match self.address.load(Relaxed) {
-            UNKNOWN => self.resolve(),
-            ABSENT => None,
-            address => Some(address),
+        let address = self.address.load(Relaxed);
+        if address > ABSENT {
+            return Some(address);
         }
+        rarely();
+        (address == UNKNOWN).then(|| self.resolve())?
     }
 
     /// The symbol as a function pointer.

@@ -1,7 +1,5 @@
 //! The driver's allocations and frees.
 
-use std::sync::MutexGuard;
-
 use gpuwatch_trace::{Kind, Ordinal, Record};
 
 use super::books::Books;
@@ -9,7 +7,7 @@ use super::{Call, Recorder, call_sites};
 use crate::driver;
 use crate::ledger::{Block, ContextId, Release, RowId, Space};
 use crate::stack::{self, Rarity, native};
-use crate::system::lock;
+use crate::system::latch::Held;
 use crate::system::thread::Label;
 
 const LARGE_BLOCK: u64 = 2 << 20;
@@ -21,16 +19,6 @@ pub struct Request {
     pub gpu: Option<Ordinal>,
     pub bytes: u64,
     pub owner: Option<ContextId>,
-}
-
-/// How a block goes when this thread frees it.
-#[inline(always)]
-pub(super) fn release(label: &Label) -> Release {
-    if label.autograd {
-        Release::FreedByAutograd
-    } else {
-        Release::Freed
-    }
 }
 
 impl Call {
@@ -82,10 +70,10 @@ impl Call {
         native: &[usize],
         kind: Kind,
         gpu: Option<Ordinal>,
-    ) -> (MutexGuard<'_, Books>, Option<RowId>, bool) {
+    ) -> (Held<'_, Books>, Option<RowId>, bool) {
         let (fingerprint, from_python) = stack::fingerprint(label, native);
         let shortcut = fingerprint ^ ((kind as u64) << 40 | gpu.map_or(1 << 32, u64::from));
-        let mut books = lock(&self.recorder.books);
+        let mut books = self.recorder.books.lock();
         let mut row = books.shortcuts.get(&shortcut).copied();
         if row.is_none() {
             // Decoding a stack is slow, and other threads need not wait for it.
@@ -102,7 +90,7 @@ impl Call {
     pub fn freed(&self, space: Space, key: u64, block: Option<Block>) {
         let succeeded = self.succeeded();
         let Some(block) = block else { return };
-        let how = release(&self.thread.label());
+        let how = Release::by(self.thread.label().autograd);
         let mut books = self.recorder.books();
         if !succeeded {
             return books.ledger.put_back(space, key, block);
@@ -124,7 +112,7 @@ impl Recorder {
         fingerprint: u64,
         shortcut: u64,
         (kind, gpu): (Kind, Option<Ordinal>),
-    ) -> (MutexGuard<'_, Books>, Option<RowId>) {
+    ) -> (Held<'_, Books>, Option<RowId>) {
         let site = self.site(label, fingerprint, native, Rarity::Ordinary);
         let mut books = self.books();
         let row = books.ledger.row(gpu, kind, site);
@@ -136,7 +124,7 @@ impl Recorder {
 
     /// Ends an event at the driver. The wait for a forced sample is outside the lock.
     #[inline(always)]
-    fn settle(&self, mut books: MutexGuard<'_, Books>) {
+    fn settle(&self, mut books: Held<'_, Books>) {
         let forced = books.after_event(self, true);
         drop(books);
         if forced {

@@ -1,8 +1,6 @@
 //! The ledger together with what decides when it is written. One lock covers both, so lines
 //! reach the journal in the order of the ledger's changes.
 
-use std::sync::MutexGuard;
-
 use gpuwatch_trace::{Gap, Micros, Record, Refusal, Sample};
 
 use super::familiar::Familiar;
@@ -10,19 +8,19 @@ use super::{Recorder, tensors};
 use crate::hash::Map;
 use crate::journal::Tier;
 use crate::ledger::{Block, Detail, Ledger, RowId, Space};
-use crate::system::lock;
+use crate::system::latch::Held;
 
 /// A larger change in what the process holds from the driver is written before the call returns.
 const MOST_DRIFT: u64 = 64 << 20;
 /// Keeps a sample's line far below the reader's limit.
 const ROWS_IN_LINE: usize = 4096;
 
-/// What every tensor needs comes first, in the cache line of the lock.
+/// What every tensor needs comes first, beside the lock.
 #[derive(Default)]
 #[repr(C)]
 pub struct Books {
-    pub tensors: tensors::Queue,
     pub familiar: Familiar,
+    pub tensors: tensors::Queue,
     /// From a stack's fingerprint, a GPU and a kind straight to their row.
     pub shortcuts: Map<u64, RowId>,
     pub ledger: Ledger,
@@ -39,8 +37,8 @@ pub struct Books {
 impl Recorder {
     /// Locks the books, and brings them up to date.
     #[inline(always)]
-    pub(super) fn books(&self) -> MutexGuard<'_, Books> {
-        let mut books = lock(&self.books);
+    pub(super) fn books(&self) -> Held<'_, Books> {
+        let mut books = self.books.lock();
         books.catch_up(self);
         books
     }
@@ -127,7 +125,8 @@ impl Books {
     }
 
     fn snapshot(&self, t: Micros, recorder: &Recorder, detail: Detail) -> Sample {
-        self.ledger.sample(t, detail, |gpu| recorder.launches(gpu))
+        self.ledger
+            .sample(t, detail, |gpu| recorder.launches.on(gpu))
     }
 
     /// Says whether the sample was queued.

@@ -128,7 +128,7 @@ impl Recorder {
     fn change_contexts<T>(&self, change: impl FnOnce(&mut Contexts) -> T) -> T {
         let mut contexts = lock(&self.contexts);
         let outcome = change(&mut contexts);
-        self.context_epoch.fetch_add(1, Release);
+        self.launches.context_epoch.fetch_add(1, Release);
         outcome
     }
 }
@@ -144,7 +144,7 @@ impl Call {
 
     #[inline]
     pub fn known_context(&self, handle: Handle) -> Option<Context> {
-        let epoch = self.recorder.context_epoch.load(Acquire);
+        let epoch = self.recorder.launches.context_epoch.load(Acquire);
         self.thread.contexts.cached(epoch, handle).or_else(|| {
             let context = self.recorder.context_by_handle(handle)?;
             self.thread.contexts.cache(epoch, handle, context);

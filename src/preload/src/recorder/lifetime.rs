@@ -11,6 +11,7 @@ use super::{Recorder, surveyor, upkeep, writer};
 use crate::config::{self, Config};
 use crate::link::objects;
 use crate::stack::{self, python};
+use crate::system::hot::Slot;
 use crate::system::thread::{self, Thread};
 use crate::system::{self, SECOND, identity, stderr};
 
@@ -20,13 +21,16 @@ const STARTING: u8 = 1;
 const SETTLED: u8 = 2;
 
 static PHASE: AtomicU8 = AtomicU8::new(NOT_STARTED);
+#[unsafe(link_section = ".hot_data")]
+static FIRST: Slot<Recorder> = Slot::new();
+#[unsafe(link_section = ".hot_words")]
 static CURRENT: AtomicPtr<Recorder> = AtomicPtr::new(ptr::null_mut());
 /// The recorder of the process from which this one was forked. None of its locks may be taken.
 static INHERITED: AtomicPtr<Recorder> = AtomicPtr::new(ptr::null_mut());
 
 #[inline]
 pub fn current() -> Option<&'static Recorder> {
-    // SAFETY: the pointer is null or a leaked box.
+    // SAFETY: the pointer is null or to a value that is kept for good.
     unsafe { CURRENT.load(Acquire).as_ref() }
 }
 
@@ -73,13 +77,10 @@ fn make() {
     let mut first_line = identity::begin();
     first_line.python = python::describe();
     first_line.heartbeat_ms = Some(upkeep::HEARTBEAT / system::MILLISECOND);
-    // SAFETY: the pointer is null or a leaked box, which the fork copied.
+    // SAFETY: the pointer is null or to a value that is kept for good, which the fork copied.
     first_line.forked_from = unsafe { INHERITED.load(Acquire).as_ref() }.map(Recorder::as_parent);
 
-    let recorder: &'static Recorder = Box::leak(Box::new(Recorder::new(
-        Config::from_environment(),
-        &first_line,
-    )));
+    let recorder = FIRST.keep(Recorder::new(Config::from_environment(), &first_line));
     if let Some(Python {
         version,
         stacks: false,

@@ -22,7 +22,7 @@ mod thread_contexts;
 mod upkeep;
 mod writer;
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use gpuwatch_trace::{Failure, Gap, Micros, Note, Ordinal, Process, Record};
@@ -33,6 +33,7 @@ use crate::driver::{self, Handle, Status};
 use crate::hash::Map;
 use crate::journal::{Journal, Tier, patience};
 use crate::ledger::mappings::Mappings;
+use crate::system::latch::Latch;
 use crate::system::thread::Thread;
 use crate::system::{self, lock, stderr};
 
@@ -41,9 +42,6 @@ pub use contexts::Context;
 pub use lifetime::{after_fork_in_child, contain, current, own, start};
 pub use tensors::Report;
 pub use thread_contexts::ThreadContexts;
-
-/// Launches on GPUs past this ordinal are not counted.
-const MOST_GPUS: usize = 256;
 
 /// Declares the rate limits, each with its burst and what it earns in a second.
 macro_rules! budgets {
@@ -107,12 +105,10 @@ pub struct Recorder {
     journal: Journal,
     budgets: Budgets,
 
-    books: Mutex<books::Books>,
+    books: Latch<books::Books>,
     sites: Mutex<call_sites::CallSites>,
     contexts: Mutex<contexts::Contexts>,
-    /// Changes whenever a handle may mean another context, which empties the threads' caches.
-    context_epoch: AtomicU32,
-    launches: Box<[AtomicU64]>,
+    launches: launches::Counts,
     pub mappings: Mutex<Mappings>,
     /// Each known pool's GPU; `None` for a pool of host memory.
     pub pools: Mutex<Map<Handle, Option<Ordinal>>>,
@@ -144,11 +140,10 @@ impl Recorder {
             config,
             journal: Journal::new(max_bytes),
             budgets: Budgets::new(),
-            books: Mutex::default(),
+            books: Latch::default(),
             sites: Mutex::new(call_sites::CallSites::new(max_bytes)),
             contexts: Mutex::default(),
-            context_epoch: AtomicU32::new(1),
-            launches: zeros(MOST_GPUS),
+            launches: launches::Counts::new(),
             mappings: Mutex::default(),
             pools: Mutex::default(),
             life: process::Life::new(first_line),

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use gpuwatch_trace::{Environment, Exit, ExitWay, Fork, ForkedFrom, Init, Process, Record, SiteId};
 
-use super::{Call, MOST_GPUS, Recorder};
+use super::launches::MOST_GPUS;
+use super::{Call, Recorder};
 use crate::driver;
 use crate::journal::{LONGEST_WAIT, Tier};
 use crate::link::objects;

@@ -6,18 +6,18 @@
 
 use gpuwatch_trace::{Kind, Ordinal};
 
-use super::blocks::release;
 use super::books::Books;
 use super::{Call, Recorder};
-use crate::ledger::{Block, Release, RowId, Space};
+use crate::ledger::{Block, Release, Reported, RowId, Space};
 use crate::stack;
+use crate::system::hot::rarely;
+use crate::system::prefetch;
 use crate::system::thread::{Label, Thread};
-use crate::system::{lock, prefetch};
 
 const BATCH: usize = 1024;
 
 /// What PyTorch says of a tensor.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Report {
     pub address: u64,
     /// Negative if it was freed.
@@ -27,23 +27,65 @@ pub struct Report {
     pub reserved: u64,
 }
 
+/// A tensor in the queue. It is small, since each line of the queue displaces one of the job's.
 #[derive(Clone, Copy, Default)]
-enum Change {
-    /// Its row, and whether its thread runs Python.
-    Allocated(RowId, bool),
-    Freed(Release),
-    /// Allocated when the heap had no room for its row.
-    #[default]
-    Unplaced,
+struct Event {
+    address: u64,
+    /// Zero if it was freed.
+    bytes: u32,
+    /// Its row, and in the lowest bit whether its thread runs Python, or is autograd's if it frees.
+    origin: u32,
 }
 
-#[derive(Default)]
+impl Event {
+    /// `None` for a tensor of 4 GiB or more.
+    #[inline(always)]
+    fn allocated(report: Report, (row, from_python): (RowId, bool)) -> Option<Self> {
+        if report.bytes > u32::MAX.into() {
+            rarely();
+            return None;
+        }
+        Some(Self {
+            address: report.address,
+            bytes: report.bytes as u32,
+            origin: row << 1 | u32::from(from_python),
+        })
+    }
+
+    #[inline(always)]
+    fn freed(report: Report, by_autograd: bool) -> Self {
+        Self {
+            address: report.address,
+            bytes: 0,
+            origin: by_autograd.into(),
+        }
+    }
+
+    #[inline(always)]
+    fn origin(self) -> (RowId, bool) {
+        (self.origin >> 1, self.origin & 1 == 1)
+    }
+}
+
 pub struct Queue {
     /// Empty until the first tensor.
-    events: Box<[(Report, Ordinal, Change)]>,
+    events: Box<[Event]>,
     length: usize,
     /// Less than a batch if a sample is due sooner.
     room: usize,
+    /// What the ledger has yet to hear of the latest tensor's GPU, which it lists.
+    totals: Reported,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            events: Box::default(),
+            length: 0,
+            room: 0,
+            totals: Reported::none(0),
+        }
+    }
 }
 
 #[inline(always)]
@@ -57,43 +99,47 @@ impl Recorder {
     #[inline(always)]
     pub fn queue_tensor(&self, thread: &Thread, gpu: Ordinal, report: Report) -> Option<()> {
         let label = thread.known_label()?;
-        let outline = (report.bytes > 0).then(|| outline(&label, gpu));
-        match self.books.try_lock() {
-            Ok(mut books) => books.queue_tensor(outline, release(&label), gpu, report),
-            Err(other) => {
-                drop_elsewhere(other);
-                None
-            }
+        if report.bytes > 0 {
+            let outline = outline(&label, gpu);
+            let mut books = self.books.try_lock()?;
+            let origin = books.familiar.row(outline, report.bytes as u64)?;
+            books.queue_tensor(Event::allocated(report, origin)?, gpu, report)
+        } else {
+            let event = Event::freed(report, label.autograd);
+            self.books.try_lock()?.queue_tensor(event, gpu, report)
         }
     }
 }
 
-/// A second place that unlocks would keep the compiler from inlining the first.
-#[cold]
-#[inline(never)]
-fn drop_elsewhere<T>(_: T) {}
-
 impl Call {
     /// Enters a tensor in the ledger, after those in the queue.
     pub fn tensor(&self, gpu: Ordinal, report: Report) {
-        let (recorder, label) = (self.recorder, self.thread.label());
-        let (mut books, change) = if report.bytes > 0 {
+        let (recorder, label, address) = (self.recorder, self.thread.label(), report.address);
+        let mut books = if report.bytes > 0 {
             let outline = outline(&label, gpu);
             let (mut books, row, from_python) = self.row(&label, &[], Kind::Tensor, Some(gpu));
-            let change = row.map_or(Change::Unplaced, |row| {
+            if let Some(row) = row {
                 books.familiar.checked(outline, row, from_python);
-                Change::Allocated(row, from_python)
-            });
-            (books, change)
+            }
+            books.catch_up(recorder);
+            books.enter_tensor(recorder, address, report.bytes as u64, row, from_python);
+            books
         } else {
-            (lock(&recorder.books), Change::Freed(release(&label)))
+            let mut books = recorder.books();
+            books
+                .ledger
+                .free(Space::Tensor, address, Release::by(label.autograd));
+            books
         };
-        books.catch_up(recorder);
-        books.enter_tensor(recorder, report, gpu, change);
+        books.tensors.totals = Reported::none(gpu);
+        books.tensors.totals.add(report.allocated, report.reserved);
+        books.enter_totals(gpu);
+        books.after_event(recorder, false);
+
         let room = BATCH.min(books.events_until_sample().saturating_sub(1) as usize);
         let queue = &mut books.tensors;
         if queue.events.is_empty() {
-            queue.events = vec![Default::default(); BATCH].into();
+            queue.events = vec![Event::default(); BATCH].into();
         }
         queue.room = room;
     }
@@ -101,27 +147,31 @@ impl Call {
 
 impl Books {
     #[inline(always)]
-    fn queue_tensor(
-        &mut self,
-        outline: Option<u64>,
-        how: Release,
-        gpu: Ordinal,
-        report: Report,
-    ) -> Option<()> {
-        let change = match outline {
-            Some(outline) => {
-                let (row, from_python) = self.familiar.row(outline, report.bytes as u64)?;
-                Change::Allocated(row, from_python)
-            }
-            None => Change::Freed(how),
-        };
+    fn queue_tensor(&mut self, event: Event, gpu: Ordinal, report: Report) -> Option<()> {
+        if self.tensors.totals.gpu != gpu {
+            rarely();
+            self.turn_to(gpu)?;
+        }
         let queue = &mut self.tensors;
-        let place = queue.events.get_mut(..queue.room)?.get_mut(queue.length)?;
-        *place = (report, gpu, change);
-        // Unlocking waits for the store, which must not miss the cache.
-        prefetch(std::ptr::from_ref(place).wrapping_add(3));
+        let events = queue.events.get_mut(..queue.room)?;
+        let place = events.get_mut(queue.length)?;
+        *place = event;
+        // PyTorch's own unlocking will wait for such a store, which must not miss the cache.
+        prefetch(std::ptr::from_ref(place).wrapping_add(8));
         queue.length += 1;
+        queue.totals.add(report.allocated, report.reserved);
         Some(())
+    }
+
+    #[inline(never)]
+    fn turn_to(&mut self, gpu: Ordinal) -> Option<()> {
+        self.ledger.lists(gpu).then(|| self.enter_totals(gpu))
+    }
+
+    /// Hands PyTorch's totals to the ledger, and starts on those of the `next` GPU.
+    fn enter_totals(&mut self, next: Ordinal) {
+        let totals = std::mem::replace(&mut self.tensors.totals, Reported::none(next));
+        self.ledger.tensor_totals(totals);
     }
 
     /// Empties the queue into the ledger.
@@ -135,36 +185,44 @@ impl Books {
     #[inline(never)]
     fn enter_queued(&mut self, recorder: &Recorder) {
         let length = std::mem::take(&mut self.tensors.length);
-        for (report, ..) in &self.tensors.events[..length] {
-            self.ledger.expect(Space::Tensor, report.address);
+        for event in &self.tensors.events[..length] {
+            self.ledger.expect(Space::Tensor, event.address);
+            self.ledger.expect_row(event.origin().0);
         }
         for index in 0..length {
-            let (report, gpu, change) = self.tensors.events[index];
-            self.enter_tensor(recorder, report, gpu, change);
+            let event = self.tensors.events[index];
+            match (event.bytes, event.origin()) {
+                (0, (_, autograd)) => {
+                    self.ledger
+                        .free(Space::Tensor, event.address, Release::by(autograd))
+                }
+                (bytes, (row, from_python)) => self.enter_tensor(
+                    recorder,
+                    event.address,
+                    bytes.into(),
+                    Some(row),
+                    from_python,
+                ),
+            }
         }
+        self.enter_totals(self.tensors.totals.gpu);
         self.tensors.room -= length;
+        self.events += length as u64 - 1;
+        self.after_event(recorder, false);
     }
 
+    /// A tensor has no row if the heap had no room for one.
     #[inline(always)]
-    fn enter_tensor(&mut self, recorder: &Recorder, report: Report, gpu: Ordinal, change: Change) {
-        let (space, address) = (Space::Tensor, report.address);
-        match change {
-            Change::Allocated(row, from_python) => {
-                let (bytes, owner) = (report.bytes as u64, None);
-                let block = Block { bytes, row, owner };
-                self.enter(recorder, space, address, Some(block), from_python);
-            }
-            Change::Freed(how) => {
-                if let Some(block) = self.ledger.take(space, address) {
-                    self.ledger.release(block, how);
-                }
-            }
-            Change::Unplaced => {
-                self.enter(recorder, space, address, None, false);
-            }
-        }
-        self.ledger
-            .tensor_totals(gpu, report.allocated, report.reserved);
-        self.after_event(recorder, false);
+    fn enter_tensor(
+        &mut self,
+        recorder: &Recorder,
+        address: u64,
+        bytes: u64,
+        row: Option<RowId>,
+        from_python: bool,
+    ) {
+        let owner = None;
+        let block = row.map(|row| Block { bytes, row, owner });
+        self.enter(recorder, Space::Tensor, address, block, from_python);
     }
 }

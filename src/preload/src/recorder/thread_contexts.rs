@@ -8,12 +8,13 @@ use crate::driver::{self, Handle};
 /// Only the top of a deeper stack of contexts is remembered.
 const DEPTH: usize = 8;
 
+#[repr(C)]
 pub struct ThreadContexts {
+    /// The latest lookup: the epoch of the recorder's table, the handle and the answer.
+    cached: Cell<Option<(u32, Handle, Context)>>,
     /// The thread's stack of contexts as the hooks saw it, top first. It stands in for a driver
     /// that cannot be asked.
     stack: Cell<[Handle; DEPTH]>,
-    /// The latest lookup: the epoch of the recorder's table, the handle and the answer.
-    cached: Cell<Option<(u32, Handle, Context)>>,
 }
 
 impl ThreadContexts {
@@ -24,6 +25,7 @@ impl ThreadContexts {
         }
     }
 
+    #[cold]
     pub fn top(&self) -> Handle {
         self.stack.get()[0]
     }

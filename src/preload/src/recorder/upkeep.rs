@@ -1,7 +1,6 @@
 //! What the writer thread does by the clock: samples, heartbeats, the host's figures, the last lines.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{MutexGuard, TryLockError};
 
 use gpuwatch_trace::{
     Exit, ExitWay, Gap, Host, Idle, Micros, Moment, Process, Record, Reparented, SiteId,
@@ -13,6 +12,7 @@ use crate::hooks;
 use crate::journal::Tier;
 use crate::ledger::Detail;
 use crate::stack::Rarity;
+use crate::system::latch::Held;
 use crate::system::{self, MILLISECOND, SECOND, host, identity, procfs};
 
 /// The longest silence of a live process.
@@ -86,14 +86,10 @@ impl Upkeep {
     }
 
     /// Gives up in the end: a signal handler may be ending the process on the thread that has it.
-    fn books(&self) -> Option<MutexGuard<'static, Books>> {
+    fn books(&self) -> Option<Held<'static, Books>> {
         let mut books = None;
         system::poll_for(500 * MILLISECOND, || {
-            books = match self.recorder.books.try_lock() {
-                Ok(books) => Some(books),
-                Err(TryLockError::Poisoned(books)) => Some(books.into_inner()),
-                Err(TryLockError::WouldBlock) => None,
-            };
+            books = self.recorder.books.try_lock();
             books.is_some()
         });
         let mut books = books?;
@@ -160,8 +156,7 @@ impl Upkeep {
         let Some(mut books) = self.books() else {
             return;
         };
-        let launches = recorder.launches.iter().map(|count| count.load(Relaxed));
-        let activity = launches.fold(books.events, u64::wrapping_add);
+        let activity = books.events.wrapping_add(recorder.launches.total());
         if self.samples.0 <= now {
             books.write_held(recorder, Tier::Event);
         }

@@ -23,6 +23,7 @@ pub struct Stack {
     pub grad: Option<bool>,
 }
 
+#[unsafe(link_section = ".hot_data")]
 static GRAD_MODE: Symbol = Symbol::new(c"_ZN3c108GradMode10is_enabledEv", Scope::Optional);
 
 /// Python and PyTorch can be loaded after the first CUDA call.

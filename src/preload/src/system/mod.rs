@@ -7,7 +7,9 @@ mod allocator;
 pub mod environment;
 pub mod fork_gate;
 pub mod host;
+pub mod hot;
 pub mod identity;
+pub mod latch;
 pub mod procfs;
 pub mod stderr;
 pub mod thread;
@@ -120,9 +122,15 @@ pub fn wait_while(word: &AtomicU32, expected: u32, micros: u64) {
 
 /// Wakes every thread in [`wait_while`] on `word`. Signal-safe.
 pub fn wake_all(word: &AtomicU32) {
+    wake(word, i32::MAX);
+}
+
+#[cold]
+#[inline(never)]
+fn wake(word: &AtomicU32, threads: i32) {
     let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: the pointer is valid for the length of the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, i32::MAX) };
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, threads) };
 }
 
 /// Polls `ready` for `micros` at most, and says whether it came true. Signal-safe.

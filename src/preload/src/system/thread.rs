@@ -1,21 +1,25 @@
 //! Threads: what the recorder keeps for each of the job's, and how it starts its own.
 
+use std::arch::asm;
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, mem, ptr};
 
+use super::hot::rarely;
 use crate::hash::mix;
 use crate::recorder::ThreadContexts;
 
 /// Has no destructor, so hooks work in other thread destructors and in exit handlers.
+#[repr(C, align(64))]
 pub struct Thread {
     /// The thread is in a hook, or is the recorder's own. Nested calls pass through: they come
     /// from another interposer or from the driver, and would count twice.
     pub inside: Cell<bool>,
-    pub contexts: ThreadContexts,
     label: Cell<Label>,
     /// Null until it is first needed.
     errno: Cell<*mut i32>,
+    pub contexts: ThreadContexts,
 }
 
 /// Who a thread is.
@@ -56,12 +60,57 @@ thread_local! {
     };
 }
 
+/// How far `THREAD` is from every thread's pointer, which saves a call to the loader. Zero until
+/// that is known, and for good if the library was opened by hand and has no fixed place.
+#[unsafe(link_section = ".hot_words")]
+static OFFSET: AtomicUsize = AtomicUsize::new(0);
+
+#[inline(always)]
+fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: each is how the processor's ELF ABI gives the thread pointer, which never changes.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, pure, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags));
+    }
+    pointer
+}
+
 impl Thread {
-    #[inline]
+    #[inline(always)]
     pub fn current() -> &'static Self {
-        // SAFETY: the value is never dropped, and it is not `Sync`, so the reference cannot reach
-        // another thread and outlive this one.
-        THREAD.with(|thread| unsafe { &*ptr::from_ref(thread) })
+        let address = match OFFSET.load(Relaxed) {
+            0 => Self::ask_loader(),
+            offset => thread_pointer().wrapping_add(offset),
+        };
+        // SAFETY: either way it is this thread's `THREAD`. That is never dropped, and it is not
+        // `Sync`, so the reference cannot reach another thread and outlive this one.
+        unsafe { &*ptr::with_exposed_provenance(address) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ask_loader() -> usize {
+        THREAD.with(|thread| ptr::from_ref(thread).expose_provenance())
+    }
+
+    /// Sets `OFFSET` if there is one. It is for the recorder's own threads: the C library carves
+    /// the fixed thread-locals out of their stack's mapping, and the others out of the heap.
+    fn learn_offset() {
+        let (address, mut start, mut size) = (Self::ask_loader(), ptr::null_mut(), 0);
+        // SAFETY: the attributes are read and destroyed only once they have been filled in.
+        unsafe {
+            let mut attributes = mem::zeroed();
+            if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
+                libc::pthread_attr_getstack(&attributes, &mut start, &mut size);
+                libc::pthread_attr_destroy(&mut attributes);
+            }
+        }
+        if (start.addr()..start.addr() + size).contains(&address) {
+            OFFSET.store(address.wrapping_sub(thread_pointer()), Relaxed);
+        }
     }
 
     /// Like a `SavedErrno`, without its call into the C library and with nothing to drop.
@@ -70,6 +119,7 @@ impl Thread {
         // SAFETY: the C library returns the calling thread's own `errno`, which never moves.
         unsafe {
             if self.errno.get().is_null() {
+                rarely();
                 self.errno.set(libc::__errno_location());
             }
             let before = *self.errno.get();
@@ -164,6 +214,7 @@ pub fn spawn(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> io::R
         // SAFETY: the name is a C string.
         unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
         Thread::current().inside.set(true);
+        Thread::learn_offset();
         crate::recorder::contain(work);
         ptr::null_mut()
     }

@@ -2,12 +2,10 @@
 
 use super::lines::LineFormat;
 
-/// Byte offsets, by the structure that they are in.
+/// Byte offsets, by the structure that they are in. Those of an outline fill the first 48 bytes.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Layout {
-    /// `_PyRuntime`: the thread that is finalising the interpreter, or null.
-    pub finalizing: usize,
-
     /// `PyThreadState`: its current frame, or the `_PyCFrame` that points to it.
     pub thread_frame: usize,
     pub c_frame_frame: Option<usize>,
@@ -19,6 +17,9 @@ pub struct Layout {
     pub locals: usize,
     /// From 3.12, some frames are the interpreter's own, and have no code.
     pub owner: Option<usize>,
+
+    /// `_PyRuntime`: the thread that is finalising the interpreter, or null.
+    pub finalizing: usize,
 
     /// The code object.
     pub filename: usize,

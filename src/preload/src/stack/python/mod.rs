@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
 use gpuwatch_trace::{Frame, Python};
 
 use crate::link::objects;
+use crate::system::hot::{Slot, rarely};
 use layout::Layout;
 use memory::{Checked, Direct};
 
@@ -34,16 +35,20 @@ struct Interpreter {
     reader: Option<Reader>,
 }
 
-/// What it takes to read one interpreter's stacks.
+/// What it takes to read one interpreter's stacks. What an outline needs comes first.
+#[repr(C, align(64))]
 struct Reader {
-    layout: Layout,
     this_thread: unsafe extern "C" fn() -> usize,
     /// What `Py_IsFinalizing` reads. A call for each frame would cost as much as the walk.
     finalizing: *const AtomicUsize,
+    layout: Layout,
     code_type: usize,
     integer_type: usize,
 }
 
+#[unsafe(link_section = ".hot_data")]
+static FIRST: Slot<Interpreter> = Slot::new();
+#[unsafe(link_section = ".hot_words")]
 static INTERPRETER: AtomicPtr<Interpreter> = AtomicPtr::new(ptr::null_mut());
 static SEARCHED: AtomicBool = AtomicBool::new(false);
 /// The main thread's `PyThreadState`, as of its latest decoded stack.
@@ -51,7 +56,7 @@ static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
 fn found() -> Option<&'static Interpreter> {
-    // SAFETY: the pointer is null or a leaked box.
+    // SAFETY: the pointer is null or to a value that is kept for good.
     unsafe { INTERPRETER.load(Acquire).as_ref() }
 }
 
@@ -62,7 +67,7 @@ fn interpreter() -> Option<&'static Interpreter> {
 
 #[cold]
 fn search() -> Option<&'static Interpreter> {
-    let found = Interpreter::find().map(|found| &*Box::leak(Box::new(found)));
+    let found = Interpreter::find().map(|found| FIRST.keep(found));
     match found {
         Some(found) => INTERPRETER.store(ptr::from_ref(found).cast_mut(), Release),
         None => SEARCHED.store(true, Relaxed),
@@ -132,7 +137,11 @@ impl Reader {
         // Keeps the loads that came before this check from being made after it.
         fence(Acquire);
         // SAFETY: it is an aligned word in a static of the interpreter's, which writes it whole.
-        unsafe { (*self.finalizing).load(Relaxed) == 0 }
+        let running = unsafe { (*self.finalizing).load(Relaxed) == 0 };
+        if !running {
+            rarely();
+        }
+        running
     }
 
     /// The calling thread's state, and leave to read it.
