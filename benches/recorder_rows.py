@@ -82,32 +82,37 @@ class TorchProcess:
 @contextmanager
 def torch_process(work: Path, *, record: bool) -> Iterator[TorchProcess]:
     env = {name: os.environ[name] for name in devenv.INHERITED if name in os.environ}
-    env |= {"GPUSIM_DIR": str(work / "gpus"), "PYTHONHASHSEED": "0"}
+    env |= {"GPUSIM_DIR": str(work / "gpus"), "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
     if record:
         env["LD_PRELOAD"] = str(LIBRARY)
     with subprocess.Popen(
-        [devenv.venv("torch") / "bin/python", HERE / "torch_work.py"],
+        [
+            devenv.venv("torch") / "bin/python",
+            HERE / "torch_work.py",
+            str(min(os.sched_getaffinity(0))),
+        ],
         cwd=work,
         env=devenv.simulator_env(env, runtime=True),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
     ) as process:
-        # Which core autograd's thread wakes on would otherwise swamp the difference.
-        os.sched_setaffinity(process.pid, {min(os.sched_getaffinity(0))})
         yield TorchProcess(process)
 
 
-def take_turns(processes: list[TorchProcess], batch: str, rounds: int) -> list[float]:
+Group = tuple[TorchProcess, TorchProcess, TorchProcess]
+
+
+def take_turns(group: Group, batch: str, rounds: int) -> list[float]:
     """Each one's seconds for a call: the first's median, times its median ratio to the first.
 
     They go in every order equally often, and the first fifth of the turns is a warm-up.
     """
     turns = [
-        {i: processes[i].seconds(batch) for i in order} for _ in range(rounds) for order in ORDERS
+        {i: group[i].seconds(batch) for i in order} for _ in range(rounds) for order in ORDERS
     ][len(ORDERS) * rounds // 5 :]
     first = median(turn[0] for turn in turns)
-    return [first * median(turn[i] / turn[0] for turn in turns) for i in range(len(processes))]
+    return [first * median(turn[i] / turn[0] for turn in turns) for i in range(3)]
 
 
 def pytorch(work: Path) -> Iterator[Row]:
@@ -118,7 +123,7 @@ def pytorch(work: Path) -> Iterator[Row]:
             # Each part is played in turn by the first, second and third process to start.
             parts = [(part + number) % 3 for part in range(3)]
             started = {i: stack.enter_context(torch_process(work, record=i == 1)) for i in parts}
-            group = [started[i] for i in range(3)]
+            group = started[0], started[1], started[2]
             bare, ours, twin = take_turns(group, "step", 10)
             both = (bare + twin) / 2
             steps.append((both, ours / both, twin / bare))

@@ -1,12 +1,14 @@
 """Does a short batch of PyTorch work for each line on stdin, and prints the seconds a call took.
 
-Several of these run side by side and take turns, so that they all meet the same noise.
+Several of these run side by side and take turns, so that they all meet the same noise. The
+argument is the core that they share once they have started.
 
     empty   `torch.empty` at 30 Python frames
     step    a training step of a small transformer
     history turns on PyTorch's own recorder, with Python stacks
 """
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -62,6 +64,10 @@ def history() -> float:
 def main() -> None:
     # The module, `main` and `empties` are three of the frames.
     batches = {"empty": nested(FRAMES - 3, empties), "step": trainer(), "history": history}
+    # Which core autograd's thread wakes on would otherwise swamp the difference.
+    batches["step"]()
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {int(sys.argv[1])})
     for line in sys.stdin:
         print(batches[line.strip()](), flush=True)
 
