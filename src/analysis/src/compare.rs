@@ -1,7 +1,7 @@
 //! Compares two runs, which may differ in pids, hosts, GPUs, directories and line numbers.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::words::file_name;
 use crate::{Cause, FindingId, Holder, Process, Report, Run, Severity, Site, Stack, Verdict};
@@ -222,17 +222,17 @@ fn gpus_by_part(report: &Report) -> BTreeMap<(bool, u32, usize), usize> {
 fn gpu_changes(before: &Report, now: &Report) -> Vec<GpuChange> {
     let (old, own) = (gpus_by_part(before), gpus_by_part(now));
     // A part that only one run has, as when only one has ranks, goes by the GPU's name.
-    let mut left: BTreeMap<_, _> = (old.iter())
+    let mut left: BTreeSet<_> = (old.iter())
         .filter(|(part, _)| !own.contains_key(part))
-        .map(|(_, &gpu)| ((before.gpus[gpu].full_label.as_str(), gpu), gpu))
+        .map(|(_, &gpu)| (before.gpus[gpu].full_label.as_str(), gpu))
         .collect();
     let mut changes = Vec::new();
     for (part, &gpu) in &own {
         let own = &now.gpus[gpu];
         let old = old.get(part).copied().or_else(|| {
             let name = own.full_label.as_str();
-            let (&key, _) = left.range((name, 0)..=(name, usize::MAX)).next()?;
-            left.remove(&key)
+            let &found = left.range((name, 0)..=(name, usize::MAX)).next()?;
+            left.take(&found).map(|(_, gpu)| gpu)
         });
         changes.push(GpuChange {
             label: own.full_label.clone(),
@@ -240,7 +240,7 @@ fn gpu_changes(before: &Report, now: &Report) -> Vec<GpuChange> {
             after_bytes: Some(own.peak_bytes),
         });
     }
-    let mut left = Vec::from_iter(left.into_values());
+    let mut left = Vec::from_iter(left.into_iter().map(|(_, gpu)| gpu));
     left.sort_unstable();
     changes.extend(left.into_iter().map(|gpu| GpuChange {
         label: before.gpus[gpu].full_label.clone(),
