@@ -42,11 +42,13 @@ NOT_FOR_GUESTS = [
     "exec_of_another", "constructor_that", "(vfork_and_posix and (exec or spawn]))",
     # The guest's only Python is 3.12.
     "3.9", "3.10", "3.11", "3.13", "3.14",
-    # qemu has a thread of its own, has no seccomp, and is too slow for a handler's bounded wait.
-    "takes_no_signal", "pthread_exit", "no_thread_can", "exit_and_wait", "inside_malloc",
+    # qemu has a thread of its own, and has no seccomp.
+    "takes_no_signal", "pthread_exit", "no_thread_can", "exit_and_wait",
     # qemu itself aborts when the child of a process with threads starts a thread.
     "thousands_of_forks",
 ]  # fmt: skip
+# qemu is too slow for a handler's bounded wait.
+NOT_FOR_QEMU = ["inside_malloc"]
 
 
 def only(pattern: str, folder: Path = DIST) -> Path:
@@ -155,18 +157,18 @@ def test_lookups_forks_and_stacks_on_the_oldest_glibc(tmp_path, guest, monkeypat
     if guest != MACHINE:
         name, path = f"qemu-{guest}", f"bin/qemu-execve-{guest}"
         qemu = extras.Extra(name, "emulation", conda=[f"qemu-execve-{guest}=10"], path=path)
-        env["GUEST_QEMU"] = str(qemu.install())
+        env |= {"GUEST_QEMU": str(qemu.install()), "GUEST_PYTHON": str(system / "bin/python")}
         loader.insert(0, env["GUEST_QEMU"])
     else:
         # This loader, when run by name, gets a position-independent Python's `stdin` wrong.
         patchelf = extras.Extra("patchelf", "old systems", conda=["patchelf"], path="bin/patchelf")
         python, libraries = system / "bin/python3.12", f"{sysroot}/lib64:{system}/lib"
-        shutil.copy(python, system / "bin/guest-python")
+        env["GUEST_PYTHON"] = str(shutil.copy(python, system / "bin/guest-python"))
         for change in (
             ["--set-interpreter", loader[0]],
             ["--force-rpath", "--set-rpath", libraries],
         ):
-            devenv.run(patchelf.install(), *change, system / "bin/guest-python")
+            devenv.run(patchelf.install(), *change, env["GUEST_PYTHON"])
 
     simulator = [f"--package=sim-{name}" for name in ("core", "driver", "nvml", "runtime")]
     built = toolchain.build(toolchain.environment(built_for()), guest, simulator, "release")
@@ -179,7 +181,8 @@ def test_lookups_forks_and_stacks_on_the_oldest_glibc(tmp_path, guest, monkeypat
         (release / program.name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (release / program.name).chmod(0o755)
 
-    wanted = " and ".join(f"not {word}" for word in NOT_FOR_GUESTS)
+    left_out = NOT_FOR_GUESTS + (NOT_FOR_QEMU if guest != MACHINE else [])
+    wanted = " and ".join(f"not {word}" for word in left_out)
     run_scenarios(tmp_path, "-p", "packages.emulation", "-k", wanted, *GUEST_TESTS, **env)
 
 

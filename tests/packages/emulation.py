@@ -1,7 +1,8 @@
 """A pytest plugin that runs the scenarios' programs on glibc 2.17, emulated if they are foreign.
 
 GUEST is the architecture, GUEST_PREFIX a conda environment with its Python and C library,
-GUEST_CC the command of its C compiler, and GUEST_QEMU its emulator, if it needs one.
+GUEST_PYTHON that Python, GUEST_CC the command of its C compiler, and GUEST_QEMU its emulator, if it
+needs one.
 """
 
 import json
@@ -16,7 +17,7 @@ import harness.node  # noqa: E402
 
 PREFIX, QEMU = Path(os.environ["GUEST_PREFIX"]), os.environ.get("GUEST_QEMU")
 SYSROOT = PREFIX / f"{os.environ['GUEST']}-conda-linux-gnu/sysroot"
-PYTHON = PREFIX / ("bin/python" if QEMU else "bin/guest-python")
+PYTHON = Path(os.environ["GUEST_PYTHON"])
 
 
 class Guest(harness.node.Process):
