@@ -25,7 +25,7 @@ def hooks() -> list[Function]:
 def queries() -> list[Function]:
     """Each use of `ask!` and `get!`."""
     text, found = source("driver.rs"), []
-    for use in re.finditer(r'(?:ask|get)!\(\s*c"(\w+)"', text):
+    for use in re.finditer(r'(?:ask|get)!\(\s*(?:#\[.*\]\s*)?c"(\w+)"', text):
         depth, end = 1, use.end()
         while depth:
             depth += {"(": 1, ")": -1}.get(text[end], 0)
@@ -33,4 +33,7 @@ def queries() -> list[Function]:
         types = re.findall(r"([-=])> ([^,)]+)", text[use.end() : end])
         spelled = [("*mut " if arrow == "-" else "") + name.strip() for arrow, name in types]
         found.append(Function(use[1], spelled))
+    # `location` only takes an address.
+    missed = set(re.findall(r'c"(cu\w+)"', text)) - {use.name for use in found} - {"cuInit"}
+    assert not missed, f"the calls of {missed} were not understood"
     return found
