@@ -157,6 +157,12 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    fn account(&self, gpu: Ordinal) -> Option<&Account> {
+        self.accounts
+            .iter()
+            .find(|account| account.totals.gpu == Some(gpu))
+    }
+
     fn account_index(&mut self, gpu: Option<Ordinal>) -> usize {
         self.accounts
             .iter()
@@ -374,8 +380,7 @@ impl Ledger {
 
     /// Whether samples list this GPU.
     pub fn lists(&self, gpu: Ordinal) -> bool {
-        let is_it = |account: &Account| account.totals.gpu == Some(gpu);
-        self.accounts.iter().any(is_it)
+        self.account(gpu).is_some()
     }
 
     /// Notes PyTorch's own totals. It allocates only if the GPU is not yet listed.
@@ -420,11 +425,7 @@ impl Ledger {
     /// What NVML should count for this process on a GPU apart from its context, and a number that
     /// changes whenever that may have. Only the driver knows what pools hold.
     pub fn held(&self, gpu: Ordinal, pool_reserved: Option<u64>) -> (Option<u64>, u64) {
-        let Some(account) = self
-            .accounts
-            .iter()
-            .find(|account| account.totals.gpu == Some(gpu))
-        else {
+        let Some(account) = self.account(gpu) else {
             return (Some(0), 0);
         };
         let totals = &account.totals;
@@ -437,9 +438,7 @@ impl Ledger {
     }
 
     pub fn uses_pools(&self, gpu: Ordinal) -> bool {
-        self.accounts
-            .iter()
-            .any(|account| account.totals.gpu == Some(gpu) && account.uses_pools)
+        self.account(gpu).is_some_and(|account| account.uses_pools)
     }
 
     pub fn dirty_rows(&self) -> u64 {
