@@ -82,15 +82,11 @@ class TorchProcess:
 @contextmanager
 def torch_process(work: Path, *, record: bool) -> Iterator[TorchProcess]:
     env = {name: os.environ[name] for name in devenv.INHERITED if name in os.environ}
-    env |= {"GPUSIM_DIR": str(work / "gpus"), "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+    env |= {"GPUSIM_DIR": str(work / "gpus"), "PYTHONHASHSEED": "0"}
     if record:
         env["LD_PRELOAD"] = str(LIBRARY)
     with subprocess.Popen(
-        [
-            devenv.venv("torch") / "bin/python",
-            HERE / "torch_work.py",
-            str(min(os.sched_getaffinity(0))),
-        ],
+        [devenv.venv("torch") / "bin/python", HERE / "torch_work.py"],
         cwd=work,
         env=devenv.simulator_env(env, runtime=True),
         stdin=subprocess.PIPE,

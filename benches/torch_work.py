@@ -1,7 +1,7 @@
 """Does a short batch of PyTorch work for each line on stdin, and prints the seconds a call took.
 
-Several of these run side by side and take turns, so that they all meet the same noise. The
-argument is the core that they share once they have started.
+Several of these run side by side and take turns, so that they all meet the same noise. Once
+started, each keeps to the first core that it may use.
 
     empty   `torch.empty` at 30 Python frames
     step    a training step of a small transformer
@@ -66,8 +66,9 @@ def main() -> None:
     batches = {"empty": nested(FRAMES - 3, empties), "step": trainer(), "history": history}
     # Which core autograd's thread wakes on would otherwise swamp the difference.
     batches["step"]()
+    core = min(os.sched_getaffinity(0))
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), {int(sys.argv[1])})
+        os.sched_setaffinity(int(thread), {core})
     for line in sys.stdin:
         print(batches[line.strip()](), flush=True)
 
