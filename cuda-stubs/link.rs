@@ -11,6 +11,7 @@ fn main() {
         "sim-runtime" => "libcudart.so.13",
         "sim-cublas" => "libcublas.so.13",
         "sim-cublaslt" => "libcublasLt.so.13",
+        "sim-cudnn" => "libcudnn.so.9",
         "sim-nccl" => "libnccl.so.2",
         other => panic!("no soname is known for {other}"),
     };

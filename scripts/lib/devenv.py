@@ -35,6 +35,7 @@ STAGED = {
     "runtime/libcudart.so.13": RELEASE / "libsim_runtime.so",
     "runtime/libcublas.so.13": RELEASE / "libsim_cublas.so",
     "runtime/libcublasLt.so.13": RELEASE / "libsim_cublaslt.so",
+    "runtime/libcudnn.so.9": RELEASE / "libsim_cudnn.so",
     "runtime/libnccl.so.2": RELEASE / "libsim_nccl.so",
     "bin/gpusim-books": RELEASE / "gpusim-books",
     "site-packages/minicuda.py": ROOT / "cuda-stubs/python/minicuda.py",

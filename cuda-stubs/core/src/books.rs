@@ -11,7 +11,7 @@ const MAX_HOLDERS: usize = 64;
 pub struct Account {
     pub contexts_opened: u64,
     pub contexts_live: u64,
-    /// What the open contexts cost now.
+    /// What the open contexts cost now, with their modules.
     pub context_bytes: u64,
     pub context_peak_bytes: u64,
     pub allocations: u64,
@@ -22,13 +22,14 @@ pub struct Account {
     pub launches: u64,
     pub imported_bytes: u64,
     pub graphics_bytes: u64,
-    /// What the GPU has given up: contexts, graphics, whole pools, and no managed memory.
+    /// What the GPU has given up: contexts, graphics, whole pages and pools, and no managed memory.
     pub held_bytes: u64,
 }
 
 #[repr(C)]
 pub struct Process {
     pub pid: u32,
+    pub container: u32,
     pub gone: bool,
     pub pinned_bytes: u64,
     pub pinned_peak_bytes: u64,
@@ -40,7 +41,7 @@ pub struct Refusal {
     pub pid: u32,
     /// The process's cap refused it, not the GPU.
     pub capped: bool,
-    /// It was for a context, not an allocation.
+    /// It was for a context or something that the driver keeps in one, not an allocation.
     pub for_context: bool,
     pub gpu: usize,
     pub bytes: u64,
@@ -78,10 +79,10 @@ impl Books {
     }
 
     /// The living processes with a context or memory on `gpu`.
-    pub fn holders(&self, gpu: usize) -> impl Iterator<Item = (u32, Account)> {
+    pub fn holders(&self, gpu: usize) -> impl Iterator<Item = (&Process, Account)> {
         let living = self.joined().iter().filter(|process| !process.gone);
         living
-            .map(move |process| (process.pid, process.accounts[gpu]))
+            .map(move |process| (process, process.accounts[gpu]))
             .filter(|(_, account)| account.held_bytes > 0 || account.contexts_live > 0)
     }
 
@@ -94,7 +95,8 @@ impl Books {
         for_context: bool,
     ) {
         if self.refusal_count < MAX_REFUSALS {
-            let holders: Vec<_> = self.holders(gpu).take(MAX_HOLDERS).collect();
+            let holders = self.holders(gpu).take(MAX_HOLDERS);
+            let holders: Vec<_> = holders.map(|(process, held)| (process.pid, held)).collect();
             let refusal = &mut self.refusals[self.refusal_count];
             refusal.pid = self.processes[slot].pid;
             (refusal.capped, refusal.for_context) = (capped, for_context);

@@ -10,7 +10,26 @@ use std::path::PathBuf;
 pub struct Gpu {
     pub card: usize,
     pub slice: Option<usize>,
+    /// What processes can have: the card's size, less what the driver reserves.
     pub total: u64,
+}
+
+/// What the driver says of a handle that another process exported.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ImportNames {
+    Exporter,
+    /// The GPU of the caller's current context.
+    Importer,
+    /// The query fails.
+    Nothing,
+}
+
+impl ImportNames {
+    const WORDS: [(&str, Self); 3] = [
+        ("exporter", Self::Exporter),
+        ("importer", Self::Importer),
+        ("nothing", Self::Nothing),
+    ];
 }
 
 pub struct Config {
@@ -23,6 +42,19 @@ pub struct Config {
     pub context_growth: u64,
     pub cap: Option<u64>,
     pub graphics: u64,
+    /// What the driver keeps of each GPU for itself.
+    pub reserved: u64,
+    /// Whether CUDA's figure for a GPU's size includes `reserved`, as NVML's does.
+    pub total_has_reserved: bool,
+    /// What loading a module, or instantiating a graph, takes.
+    pub module: u64,
+    pub multicast: bool,
+    pub import_names: ImportNames,
+    pub multicast_names: ImportNames,
+    /// Driver calls that always fail for lack of memory.
+    pub refused_calls: Vec<String>,
+    /// Numbers the container that this process is in.
+    pub container: u32,
 }
 
 /// A numeric variable, or `default` where it is unset or empty.
@@ -31,6 +63,16 @@ pub fn number(name: &str, default: u64) -> Result<u64, String> {
         Ok(text) if !text.is_empty() => parse(name, &text),
         _ => Ok(default),
     }
+}
+
+/// A variable that is one of some words, or the first of them where it is unset or empty.
+pub fn choice<T: Copy>(name: &str, words: &[(&str, T)]) -> Result<T, String> {
+    let text = env::var(name).unwrap_or_default();
+    let found = words.iter().find(|word| text.is_empty() || word.0 == text);
+    found.map(|word| word.1).ok_or_else(|| {
+        let known: Vec<_> = words.iter().map(|word| word.0).collect();
+        format!("{name}={text} is not one of {}", known.join(", "))
+    })
 }
 
 fn parse(name: &str, text: &str) -> Result<u64, String> {
@@ -58,8 +100,13 @@ impl Config {
         let sizes = env::var("GPUSIM_MEMORY_MB").unwrap_or_else(|_| "16384".into());
         let sizes = sizes.split(',').map(|size| parse("GPUSIM_MEMORY_MB", size));
         let sizes = sizes.collect::<Result<Vec<_>, _>>()?;
+        let reserved = number("GPUSIM_RESERVED_MB", 0)? * MIB;
+        let share = |size: u64| size / slices.max(1) as u64 * MIB;
+        if sizes.iter().any(|&size| share(size) < reserved) {
+            return Err("GPUSIM_RESERVED_MB is more than a GPU has".into());
+        }
         let gpus = (0..cards).flat_map(|card| {
-            let total = sizes[card.min(sizes.len() - 1)] / slices.max(1) as u64 * MIB;
+            let total = share(sizes[card.min(sizes.len() - 1)]) - reserved;
             (0..slices.max(1)).map(move |i| Gpu {
                 card,
                 slice: (slices > 0).then_some(i),
@@ -68,6 +115,8 @@ impl Config {
         });
         let dir = env::var_os("GPUSIM_DIR")
             .ok_or("GPUSIM_DIR is not set; run the command through scripts/simulate")?;
+        let refused_calls = env::var("GPUSIM_REFUSE").unwrap_or_default();
+        let [_, importer, nothing] = ImportNames::WORDS;
         Ok(Self {
             dir: dir.into(),
             gpus: gpus.collect(),
@@ -78,7 +127,23 @@ impl Config {
             context_growth: number("GPUSIM_CONTEXT_GROWTH_MB", 48)? * MIB,
             cap: Some(number("GPUSIM_CAP_MB", 0)? * MIB).filter(|&cap| cap > 0),
             graphics: number("GPUSIM_GRAPHICS_MB", 0)? * MIB,
+            reserved,
+            total_has_reserved: number("GPUSIM_TOTAL_HAS_RESERVED", 0)? != 0,
+            module: number("GPUSIM_MODULE_MB", 0)? * MIB,
+            multicast: number("GPUSIM_MULTICAST", 0)? != 0,
+            import_names: choice("GPUSIM_IMPORT_NAMES", &ImportNames::WORDS)?,
+            multicast_names: choice("GPUSIM_MULTICAST_NAMES", &[nothing, importer])?,
+            refused_calls: refused_calls
+                .split_terminator(',')
+                .map(Into::into)
+                .collect(),
+            container: number("GPUSIM_CONTAINER", 0)? as u32,
         })
+    }
+
+    /// A GPU's size as CUDA gives it.
+    pub fn cuda_total(&self, gpu: usize) -> u64 {
+        self.gpus[gpu].total + u64::from(self.total_has_reserved) * self.reserved
     }
 
     /// Card 1's starts `a1a1a1a1` on the default node, so that a person can tell them apart.

@@ -1,6 +1,6 @@
 //! Pointer arguments of the exported functions.
 //!
-//! Apart from `fetch`, only a C caller can make these types, and the API obliges it to pass null or a
+//! Apart from `fetch` and `Out::null`, only a C caller can make these types, and the API obliges it to pass null or a
 //! valid pointer. That one promise is what makes the methods here safe.
 
 use std::ffi::{CStr, c_char};
@@ -16,7 +16,20 @@ const INVALID_VALUE: Error = 1;
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
+impl<T> Clone for Out<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Out<T> {}
+
 impl<T> Out<T> {
+    /// For a result that is not wanted.
+    pub fn null() -> Self {
+        Self(std::ptr::null_mut())
+    }
+
     pub fn is_null(&self) -> bool {
         self.0.is_null()
     }
@@ -52,7 +65,15 @@ impl<T> Out<T> {
     where
         T: Copy,
     {
-        In(self.0).get()
+        self.get_at(0)
+    }
+
+    /// The same for element `index` of an array whose length the caller stated.
+    pub fn get_at(&self, index: usize) -> Status<T>
+    where
+        T: Copy,
+    {
+        In(self.0).get_at(index)
     }
 
     /// For a `void *` whose type depends on another argument.
@@ -88,6 +109,13 @@ impl<T: Copy> In<T> {
         }
         // SAFETY: not null, so it points at the caller's value.
         Ok(unsafe { self.0.add(index).read_unaligned() })
+    }
+}
+
+impl<T> In<T> {
+    /// For a `void *` whose type depends on another argument.
+    pub fn cast<U>(&self) -> In<U> {
+        In(self.0.cast())
     }
 }
 

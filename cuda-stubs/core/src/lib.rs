@@ -7,3 +7,6 @@ pub mod ffi;
 pub mod node;
 
 pub const MIB: u64 = 1 << 20;
+
+/// Larger copies, fills and collectives are skipped, so that a full GPU costs no RAM.
+pub const LARGEST_REAL_COPY: u64 = MIB;

@@ -83,7 +83,7 @@ impl Node {
     }
 
     /// Enters this process in the books, and returns its slot.
-    pub fn join(&self) -> Result<usize, String> {
+    pub fn join(&self, container: u32) -> Result<usize, String> {
         let mut books = self.lock();
         books.reap();
         let slot = books.process_count;
@@ -95,6 +95,7 @@ impl Node {
         self.prove_life(slot)
             .map_err(|error| format!("cannot lock {}: {error}", self.path.display()))?;
         books.processes[slot].pid = std::process::id();
+        books.processes[slot].container = container;
         books.process_count += 1;
         Ok(slot)
     }

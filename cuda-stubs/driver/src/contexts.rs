@@ -5,6 +5,7 @@ use crate::errors::*;
 use crate::machine::Purpose;
 use sim_core::ffi::{Out, Status};
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
@@ -22,6 +23,10 @@ pub struct Context {
     references: u32,
     cost: u64,
     launches: u64,
+    /// The most that each thread's stack may take.
+    stack_limit: u64,
+    /// The kernels whose code was loaded by their first launch.
+    kernels: BTreeSet<u64>,
 }
 
 impl Context {
@@ -33,6 +38,8 @@ impl Context {
             references: 0,
             cost: 0,
             launches: 0,
+            stack_limit: FIRST_STACK_LIMIT,
+            kernels: BTreeSet::new(),
         }
     }
 
@@ -56,6 +63,11 @@ const GREEN_OFFSET: u64 = 8;
 /// A context grows by a third of `GPUSIM_CONTEXT_GROWTH_MB` at each of these launches, as a real
 /// one does when it loads modules.
 const GROWS_AT_LAUNCH: [u64; 3] = [1, 10, 100];
+
+const STACK_LIMIT: i32 = 0;
+const FIRST_STACK_LIMIT: u64 = 1024;
+/// Every thread that the GPU can hold at once has a stack: see the device's attributes.
+const RESIDENT_THREADS: u64 = 108 * 2048;
 
 /// It has no destructor, so it works in other destructors and lets the library be unloaded.
 struct Stack {
@@ -132,7 +144,12 @@ impl Driver {
                 .take_for_graphics(gpu, self.machine.config.graphics);
         }
         let context = self.context(handle)?;
-        (context.open, context.cost, context.launches) = (true, cost, 0);
+        *context = Context {
+            open: true,
+            cost,
+            references: context.references,
+            ..Context::new(context.form, ordinal)
+        };
         Ok(())
     }
 
@@ -142,15 +159,47 @@ impl Driver {
         };
         self.drop_blocks_of(handle);
         self.streams.remove_where(|stream| stream.context == handle);
+        self.modules.remove_where(|module| module.owner == handle);
         let context = self.context(handle)?;
         context.open = false;
         let cost = context.cost;
-        self.machine.give_back(place.gpu, cost);
-        self.machine.book(place.gpu, |account| {
-            account.contexts_live -= 1;
-            account.context_bytes -= cost;
-        });
+        self.machine
+            .book(place.gpu, |account| account.contexts_live -= 1);
+        self.shrink_context(place, cost)
+    }
+
+    /// Takes memory that the driver keeps for a context, such as a module's code.
+    pub fn grow_context(&mut self, place: Place, bytes: u64) -> Status {
+        self.machine
+            .take_for_context(place.gpu, bytes, Purpose::Context)?;
+        self.context(place.owner)?.cost += bytes;
         Ok(())
+    }
+
+    pub fn shrink_context(&mut self, place: Place, bytes: u64) -> Status {
+        self.context(place.owner)?.cost -= bytes;
+        self.machine.give_back(place.gpu, bytes);
+        self.machine
+            .book(place.gpu, |account| account.context_bytes -= bytes);
+        Ok(())
+    }
+
+    /// Loads a kernel that is in no loaded module, as its first launch in a context does.
+    pub fn load_lazily(&mut self, place: Place, kernel: u64) -> Status {
+        let cost = self.machine.config.module;
+        if cost > 0
+            && self.modules.get(kernel).is_none()
+            && !self.context(place.owner)?.kernels.contains(&kernel)
+        {
+            self.grow_context(place, cost)?;
+            self.context(place.owner)?.kernels.insert(kernel);
+        }
+        Ok(())
+    }
+
+    /// The GPU's time: a millisecond for each launch, so that timings repeat from run to run.
+    pub fn clock_ms(&mut self, place: Place) -> Status<u64> {
+        Ok(self.context(place.owner)?.launches)
     }
 
     fn create(&mut self, out: Out<u64>, device: i32) -> Status {
@@ -318,6 +367,22 @@ api! {
 
     fn cuCtxGetApiVersion(_handle: u64, out: Out<u32>) |_| {
         out.set(3020)
+    }
+
+    fn cuCtxGetLimit(out: Out<u64>, which: i32) |d| {
+        let stack = d.context(d.here()?.owner)?.stack_limit;
+        out.set(if which == STACK_LIMIT { stack } else { 8 * sim_core::MIB })
+    }
+
+    /// Only the stacks' limit takes memory, and lowering it gives none back.
+    fn cuCtxSetLimit(which: i32, bytes: u64) |d| {
+        let place = d.here()?;
+        let more = bytes.saturating_sub(d.context(place.owner)?.stack_limit);
+        if which == STACK_LIMIT {
+            d.grow_context(place, more.saturating_mul(RESIDENT_THREADS))?;
+            d.context(place.owner)?.stack_limit += more;
+        }
+        Ok(())
     }
 
     fn cuCtxEnablePeerAccess(peer: u64, _flags: u32) |d| {

@@ -81,7 +81,7 @@ impl Driver {
 }
 
 /// The figures are those of a data-centre card of compute capability 8.0.
-fn attribute(which: i32, gpu: &Gpu) -> Status<i32> {
+fn attribute(which: i32, gpu: &Gpu, config: &Config) -> Status<i32> {
     Ok(match which {
         1..=3 => 1024,        // threads in a block; its x and y
         4 => 64,              // its z
@@ -101,6 +101,7 @@ fn attribute(which: i32, gpu: &Gpu) -> Status<i32> {
         81 => 164 << 10, // shared memory of a multiprocessor
         97 => 163 << 10, // shared memory of a block, opted in
         106 => 32,       // blocks of a multiprocessor
+        132 => config.multicast.into(),
         // Host mapping, concurrent kernels, unified addressing, stream priorities, managed
         // memory, cooperative launch, registration, virtual memory and its descriptors, pools.
         19 | 31 | 41 | 78 | 83 | 89 | 95 | 99 | 102 | 103 | 115 => 1,
@@ -123,11 +124,11 @@ api! {
     }
 
     fn cuDeviceTotalMem_v2(out: Out<u64>, device: i32) |d| {
-        out.set(d.hardware(device)?.total)
+        out.set(d.machine.config.cuda_total(d.gpu(device)?))
     }
 
     fn cuDeviceGetAttribute(out: Out<i32>, which: i32, device: i32) |d| {
-        out.set(attribute(which, d.hardware(device)?)?)
+        out.set(attribute(which, d.hardware(device)?, &d.machine.config)?)
     }
 
     fn cuDeviceGetPCIBusId(out: Out<c_char>, length: i32, device: i32) |d| {

@@ -4,10 +4,12 @@ use crate::addresses::{Addresses, Table};
 use crate::contexts::Context;
 use crate::devices;
 use crate::errors::*;
+use crate::graphs::Captures;
 use crate::machine::Machine;
 use crate::memory::Block;
+use crate::modules::Module;
 use crate::pools::Pools;
-use crate::streams::Stream;
+use crate::streams::{Event, Stream};
 use crate::virtual_memory::VirtualMemory;
 use sim_core::config::{self, Config};
 use sim_core::ffi::{Out, Status, finish};
@@ -23,6 +25,9 @@ pub struct Driver {
     /// For each ordinal, the primary context's handle, which never changes.
     pub primaries: Vec<u64>,
     pub streams: Table<Stream>,
+    pub events: Table<Event>,
+    pub captures: Captures,
+    pub modules: Table<Module>,
     pub addresses: Addresses,
     /// Everything that has an address or an array handle, except virtual memory.
     pub blocks: BTreeMap<u64, Block>,
@@ -36,10 +41,20 @@ static DRIVER: OnceLock<Status<Mutex<Driver>>> = OnceLock::new();
 /// caught another thread holding one.
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-pub fn enter(call: impl FnOnce(&mut Driver) -> Status) -> Status {
+pub fn enter(name: &str, call: impl FnOnce(&mut Driver) -> Status) -> Status {
     match DRIVER.get() {
         Some(Ok(driver)) if !FORKED.load(Relaxed) => {
-            call(&mut driver.lock().unwrap_or_else(PoisonError::into_inner))
+            let mut driver = driver.lock().unwrap_or_else(PoisonError::into_inner);
+            if driver
+                .machine
+                .config
+                .refused_calls
+                .iter()
+                .any(|call| call == name)
+            {
+                return Err(driver.machine.refuse(driver.here()?.gpu));
+            }
+            call(&mut driver)
         }
         _ => Err(NOT_INITIALIZED),
     }
@@ -63,6 +78,9 @@ fn start() -> Status<Mutex<Driver>> {
         contexts,
         primaries,
         streams: Table::new(0x5d00_0000_0000),
+        events: Table::new(0x5b00_0000_0000),
+        captures: Captures::default(),
+        modules: Table::new(0x5800_0000_0000),
         addresses: Addresses::default(),
         blocks: BTreeMap::new(),
         virtual_memory: VirtualMemory::new(),

@@ -48,7 +48,6 @@ api! {
             return Err(INVALID_CONTEXT);
         }
         let gpu = gpu as usize;
-        d.device_of(gpu)?;
         for (&address, block) in &mut d.blocks {
             if let Kind::Imported { export: open, opens } = &mut block.kind
                 && (*open, block.owner, block.bytes) == (export, owner, bytes)

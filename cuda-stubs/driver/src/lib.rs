@@ -14,7 +14,7 @@ macro_rules! api {
     (@each [$($name:ident)+] $args:tt $driver:tt $body:block) => {$(
         #[unsafe(no_mangle)]
         pub extern "C" fn $name $args -> i32 {
-            sim_core::ffi::finish(stringify!($name), crate::driver::enter(|$driver| $body))
+            sim_core::ffi::finish(stringify!($name), crate::driver::enter(stringify!($name), |$driver| $body))
         }
     )+};
 }
@@ -25,12 +25,16 @@ mod contexts;
 mod devices;
 mod driver;
 mod errors;
+mod graphs;
 mod host;
 mod ipc;
 mod lookup;
 mod machine;
 mod memory;
+mod modules;
+mod multicast;
 mod pools;
+mod sharing;
 mod streams;
 mod virtual_memory;
 mod work;

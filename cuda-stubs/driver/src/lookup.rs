@@ -2,6 +2,7 @@
 
 use crate::errors::*;
 use crate::{arrays::*, contexts::*, devices::*, driver::*, host::*, ipc::*, memory::*};
+use crate::{graphs::*, modules::*, multicast::*, sharing::*};
 use crate::{pools::*, streams::*, virtual_memory::*, work::*};
 use sim_core::config::driver_version;
 use sim_core::ffi::{In, Out, Status, finish};
@@ -16,12 +17,10 @@ const VERSION_TOO_OLD: i32 = 2;
 // Clients insist that these exist. The bare memory calls are the obsolete 32-bit forms.
 sim_core::fixed_status! { NOT_SUPPORTED =>
     cuGetExportTable cuMemAlloc cuMemFree cuMemsetD32Async cuStreamWriteValue32_v2
-    cuMulticastCreate cuMulticastAddDevice cuMulticastBindMem cuMulticastUnbind
     cuDeviceGetDevResource cuDevSmResourceSplitByCount cuDevResourceGenerateDesc
-    cuLogsRegisterCallback cuLogsUnregisterCallback cuModuleLoadData cuModuleGetFunction
-    cuCtxGetStreamPriorityRange cuGraphNodeSetParams cuIpcOpenEventHandle
-    cuMemPoolImportFromShareableHandle cuMemPoolImportPointer cuLibraryLoadFromFile
-    cuLibraryLoadData cuLibraryUnload cuLibraryGetKernel cuGraphInstantiateWithParams
+    cuLogsRegisterCallback cuLogsUnregisterCallback cuLinkCreate_v2 cuLinkAddData_v2 cuLinkComplete
+    cuCtxGetStreamPriorityRange cuGraphNodeSetParams cuIpcOpenEventHandle cuTensorMapEncodeTiled
+    cuMemPoolImportFromShareableHandle cuMemPoolImportPointer
     cuGraphExecUpdate cuUserObjectCreate cuUserObjectRelease cuGraphRetainUserObject
     cuGraphReleaseUserObject cuGraphNodeFindInClone cuGraphChildGraphNodeGetGraph cuLinkDestroy
     cuGraphicsUnmapResources cuGraphicsUnregisterResource cuMipmappedArrayGetLevel cuTexObjectCreate
@@ -86,6 +85,8 @@ table! {
     cuCtxGetApiVersion: 3020;
     cuCtxEnablePeerAccess: 4000;
     cuCtxSynchronize: 2000;
+    cuCtxGetLimit: 3010;
+    cuCtxSetLimit: 3010;
 
     cuMemAlloc: 2000, 3020 cuMemAlloc_v2;
     cuMemFree: 2000, 3020 cuMemFree_v2;
@@ -94,6 +95,7 @@ table! {
     cuMemGetInfo: 3020 cuMemGetInfo_v2;
     cuMemGetAddressRange: 3020 cuMemGetAddressRange_v2;
     cuPointerGetAttribute: 4000;
+    cuPointerGetAttributes: 7000;
     cuArrayCreate: 3020 cuArrayCreate_v2;
     cuArray3DCreate: 3020 cuArray3DCreate_v2;
     cuArrayDestroy: 2000;
@@ -125,6 +127,11 @@ table! {
     cuMemGetAllocationPropertiesFromHandle: 10020;
     cuMemExportToShareableHandle: 10020;
     cuMemImportFromShareableHandle: 10020;
+    cuMulticastGetGranularity: 12010;
+    cuMulticastCreate: 12010;
+    cuMulticastAddDevice: 12010;
+    cuMulticastBindMem: 12010;
+    cuMulticastUnbind: 12010;
 
     cuMemAllocHost: 3020 cuMemAllocHost_v2;
     cuMemHostAlloc: 2020;
@@ -150,14 +157,36 @@ table! {
     cuStreamBeginCapture: 10010 cuStreamBeginCapture_v2;
     cuStreamEndCapture: 10000;
     cuStreamIsCapturing: 10000;
+    cuStreamGetCaptureInfo: 12030 cuStreamGetCaptureInfo_v3;
     cuEventCreate: 2000;
+    cuEventElapsedTime: 2000;
     cuEventRecord: 2000;
     cuEventQuery: 2000;
     cuEventSynchronize: 2000;
     cuEventDestroy: 4000 cuEventDestroy_v2;
     cuGraphInstantiateWithFlags: 11040;
+    cuGraphInstantiateWithParams: 12000;
+    cuGraphUpload: 11010;
+    cuGraphGetNodes: 10000;
     cuGraphDestroy: 10000;
     cuGraphExecDestroy: 10000;
+
+    cuModuleLoad: 2000;
+    cuModuleLoadData: 2000;
+    cuModuleLoadDataEx: 2010;
+    cuModuleLoadFatBinary: 2000;
+    cuModuleUnload: 2000;
+    cuModuleGetFunction: 2000;
+    cuLibraryLoadFromFile: 12000;
+    cuLibraryLoadData: 12000;
+    cuLibraryUnload: 12000;
+    cuLibraryGetKernel: 12000;
+    cuKernelGetFunction: 12000;
+    cuFuncGetAttribute: 2020;
+    cuFuncSetAttribute: 9000;
+    cuFuncSetCacheConfig: 3000;
+    cuOccupancyMaxActiveBlocksPerMultiprocessor: 6050;
+    cuOccupancyMaxActiveClusters: 11070;
 
     cuLaunchKernel: 4000, 7000 / cuLaunchKernel_ptsz;
     cuLaunchKernelEx: 11060 / cuLaunchKernelEx_ptsz;
@@ -176,27 +205,16 @@ table! {
 
     cuMemsetD32Async: 3020;
     cuStreamWriteValue32: 11070 cuStreamWriteValue32_v2;
-    cuMulticastCreate: 12010;
-    cuMulticastAddDevice: 12010;
-    cuMulticastBindMem: 12010;
-    cuMulticastUnbind: 12010;
     cuDeviceGetDevResource: 12040;
     cuDevSmResourceSplitByCount: 12040;
     cuDevResourceGenerateDesc: 12040;
     cuLogsRegisterCallback: 12090;
     cuLogsUnregisterCallback: 12090;
-    cuModuleLoadData: 2000;
-    cuModuleGetFunction: 2000;
     cuCtxGetStreamPriorityRange: 5050;
     cuGraphNodeSetParams: 12020;
     cuIpcOpenEventHandle: 4010;
     cuMemPoolImportFromShareableHandle: 11020;
     cuMemPoolImportPointer: 11020;
-    cuLibraryLoadFromFile: 12000;
-    cuLibraryLoadData: 12000;
-    cuLibraryUnload: 12000;
-    cuLibraryGetKernel: 12000;
-    cuGraphInstantiateWithParams: 12000;
     cuGraphExecUpdate: 12000;
     cuUserObjectCreate: 11030;
     cuUserObjectRelease: 11030;

@@ -2,9 +2,9 @@
 
 use crate::errors::OUT_OF_MEMORY;
 use sim_core::MIB;
-use sim_core::books::{Account, Books};
+use sim_core::books::{Account, Books, MAX_GPUS};
 use sim_core::config::Config;
-use sim_core::ffi::Status;
+use sim_core::ffi::{Error, Status};
 use sim_core::node::Node;
 
 /// Why memory is taken, which decides how a refusal is booked.
@@ -17,17 +17,63 @@ pub enum Purpose {
     Optional,
 }
 
+/// The GPU gives memory out in pages of this size. Blocks of up to half a page share them.
+pub const PAGE: u64 = 2 * MIB;
+const SMALLEST_BLOCK: u64 = 512;
+
 pub struct Machine {
     pub config: Config,
     node: Node,
     pub slot: usize,
+    /// For each GPU, the bytes of the blocks that share pages.
+    small_blocks: [u64; MAX_GPUS],
+}
+
+/// What a block takes of shared pages, and of pages of its own.
+fn footprint(bytes: u64) -> (u64, u64) {
+    if bytes <= PAGE / 2 {
+        (bytes.next_multiple_of(SMALLEST_BLOCK), 0)
+    } else {
+        (0, bytes.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX))
+    }
 }
 
 impl Machine {
     pub fn join(config: Config) -> Result<Self, String> {
         let node = Node::open(&config.dir)?;
-        let slot = node.join()?;
-        Ok(Self { config, node, slot })
+        let slot = node.join(config.container)?;
+        Ok(Self {
+            config,
+            node,
+            slot,
+            small_blocks: [0; MAX_GPUS],
+        })
+    }
+
+    /// Takes the pages that a block needs.
+    pub fn take_block(&mut self, gpu: usize, bytes: u64) -> Status {
+        let before = self.small_blocks[gpu];
+        let (shared, own) = footprint(bytes);
+        let more = (before + shared).next_multiple_of(PAGE) - before.next_multiple_of(PAGE);
+        self.take(gpu, own + more, Purpose::Request(bytes))?;
+        self.small_blocks[gpu] += shared;
+        Ok(())
+    }
+
+    pub fn give_back_block(&mut self, gpu: usize, bytes: u64) {
+        let before = self.small_blocks[gpu];
+        let (shared, own) = footprint(bytes);
+        let fewer = before.next_multiple_of(PAGE) - (before - shared).next_multiple_of(PAGE);
+        self.give_back(gpu, own + fewer);
+        self.small_blocks[gpu] -= shared;
+    }
+
+    /// Books the refusal of a call that states no size.
+    pub fn refuse(&self, gpu: usize) -> Error {
+        self.node
+            .lock()
+            .note_refusal(self.slot, gpu, 0, false, true);
+        OUT_OF_MEMORY
     }
 
     pub fn take(&self, gpu: usize, bytes: u64, purpose: Purpose) -> Status {

@@ -4,8 +4,7 @@ use crate::contexts::Place;
 use crate::driver::Driver;
 use crate::errors::*;
 use crate::ipc::Export;
-use crate::machine::Purpose;
-use sim_core::ffi::{Out, Status};
+use sim_core::ffi::{In, Out, Status};
 use std::ffi::c_void;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,9 +42,9 @@ impl Driver {
         if bytes == 0 {
             return Err(INVALID_VALUE);
         }
+        self.captures.forbid()?;
         let taken = if kind == Kind::Managed { 0 } else { bytes };
-        self.machine
-            .take(place.gpu, taken, Purpose::Request(bytes))?;
+        self.machine.take_block(place.gpu, taken)?;
         let block = Block {
             kind,
             bytes,
@@ -54,7 +53,7 @@ impl Driver {
         };
         let address = self
             .add_block(block)
-            .inspect_err(|_| self.machine.give_back(place.gpu, taken))?;
+            .inspect_err(|_| self.machine.give_back_block(place.gpu, taken))?;
         self.machine.book_allocation(place.gpu, bytes);
         out.set(address)
     }
@@ -114,7 +113,7 @@ impl Driver {
             Kind::Pool(pool) => self.return_to_pool(pool, bytes),
             Kind::Plain | Kind::Managed | Kind::Array | Kind::MipmappedArray => {
                 if kind != Kind::Managed {
-                    self.machine.give_back(gpu, bytes);
+                    self.machine.give_back_block(gpu, bytes);
                 }
                 self.machine.book(gpu, |account| {
                     account.frees += u64::from(freed);
@@ -185,7 +184,7 @@ api! {
     fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) |d| {
         let gpu = d.here()?.gpu;
         free.set_optional(d.machine.free_bytes(gpu));
-        total.set_optional(d.machine.config.gpus[gpu].total);
+        total.set_optional(d.machine.config.cuda_total(gpu));
         Ok(())
     }
 
@@ -199,5 +198,13 @@ api! {
 
     fn cuPointerGetAttribute(out: Out<c_void>, which: i32, address: u64) |d| {
         d.pointer_attribute(out, which, address)
+    }
+
+    /// Unlike the single query, it succeeds for any address, and leaves what it does not know.
+    fn cuPointerGetAttributes(count: u32, attributes: In<i32>, outs: In<Out<c_void>>, address: u64) |d| {
+        for index in 0..count as usize {
+            let _ = d.pointer_attribute(outs.get_at(index)?, attributes.get_at(index)?, address);
+        }
+        Ok(())
     }
 }

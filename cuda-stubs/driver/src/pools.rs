@@ -208,7 +208,7 @@ api! {
     }
 
     fn cuMemPoolGetAttribute(handle: u64, which: i32, out: Out<u64>) |d| {
-        d.forbid_during_capture()?;
+        d.captures.forbid()?;
         let pool = d.pools.get(handle)?;
         match which {
             1..RELEASE_THRESHOLD => out.cast().set(1i32),

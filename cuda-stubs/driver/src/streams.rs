@@ -1,38 +1,23 @@
-//! Streams, events and graph capture. All work is finished the moment that it is queued.
+//! Streams and events. All work is finished the moment that it is queued.
 
 use crate::contexts::{self, Place};
 use crate::driver::Driver;
 use crate::errors::*;
 use sim_core::ffi::{Out, Status};
-use std::cell::Cell;
 
 /// Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` all belong to the current context.
 const LAST_SPECIAL_STREAM: u64 = 2;
 
-const GLOBAL: i32 = 0;
-const RELAXED: i32 = 2;
-
-/// Events and graphs have no state, so one handle serves for all.
-const STATELESS_HANDLE: u64 = 0x5b00_0000_0000;
-
-thread_local! {
-    static CAPTURE_MODE: Cell<i32> = const { Cell::new(GLOBAL) };
-}
-
-struct Capture {
-    mode: i32,
-    thread: libc::pthread_t,
-    invalidated: bool,
-}
-
 pub struct Stream {
     pub context: u64,
-    capture: Option<Capture>,
 }
 
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::pthread_self() }
+/// When an event was last recorded.
+#[derive(Default)]
+pub struct Event {
+    at_ms: u64,
+    /// The capture that its stream was in.
+    capture: Option<u64>,
 }
 
 impl Driver {
@@ -50,28 +35,11 @@ impl Driver {
     fn create_stream(&mut self, out: Out<u64>, context: u64) -> Status {
         self.place(context)?;
         out.check()?;
-        out.set(self.streams.insert(Stream {
-            context,
-            capture: None,
-        }))
+        out.set(self.streams.insert(Stream { context }))
     }
 
-    /// For calls that are unsafe during a capture: outside relaxed mode they fail, and spoil it.
-    pub fn forbid_during_capture(&mut self) -> Status {
-        let mode = CAPTURE_MODE.get();
-        let mut result = Ok(());
-        for capture in self
-            .streams
-            .values_mut()
-            .filter_map(|stream| stream.capture.as_mut())
-        {
-            let own = capture.thread == this_thread() && capture.mode != RELAXED;
-            if (own && mode != RELAXED) || (capture.mode == GLOBAL && mode == GLOBAL) {
-                capture.invalidated = true;
-                result = Err(STREAM_CAPTURE_UNSUPPORTED);
-            }
-        }
-        result
+    fn event(&mut self, handle: u64) -> Status<&mut Event> {
+        self.events.get_mut(handle).ok_or(INVALID_HANDLE)
     }
 
     fn synchronise(&mut self, stream: u64) -> Status {
@@ -115,43 +83,41 @@ api! {
         d.synchronise(0)
     }
 
-    fn cuStreamQuery | cuStreamWaitEvent(stream: u64) |d| {
+    fn cuStreamQuery(stream: u64) |d| {
         d.place_of_stream(stream).map(drop)
     }
 
-    fn cuThreadExchangeStreamCaptureMode(mode: Out<i32>) |_| {
-        match mode.get()? {
-            new @ GLOBAL..=RELAXED => mode.set(CAPTURE_MODE.replace(new)),
-            _ => Err(INVALID_VALUE),
+    fn cuStreamWaitEvent(stream: u64, event: u64) |d| {
+        d.place_of_stream(stream)?;
+        if let Some(capture) = d.event(event)?.capture {
+            d.captures.join(capture, stream);
         }
-    }
-
-    fn cuStreamBeginCapture_v2(stream: u64, mode: i32) |d| {
-        let stream = d.streams.get_mut(stream).ok_or(STREAM_CAPTURE_UNSUPPORTED)?;
-        if stream.capture.is_some() {
-            return Err(ILLEGAL_STATE);
-        }
-        stream.capture = Some(Capture { mode, thread: this_thread(), invalidated: false });
         Ok(())
     }
 
-    fn cuStreamEndCapture(stream: u64, graph: Out<u64>) |d| {
-        let capture = d.streams.get_mut(stream).and_then(|s| s.capture.take()).ok_or(ILLEGAL_STATE)?;
-        if capture.invalidated { Err(STREAM_CAPTURE_INVALIDATED) } else { graph.set(STATELESS_HANDLE) }
-    }
-
-    fn cuStreamIsCapturing(stream: u64, out: Out<i32>) |d| {
-        d.place_of_stream(stream)?;
-        let capture = d.streams.get(stream).and_then(|stream| stream.capture.as_ref());
-        out.set(capture.map_or(0, |capture| 1 + i32::from(capture.invalidated)))
-    }
-
-    fn cuEventCreate | cuGraphInstantiateWithFlags(out: Out<u64>) |d| {
+    fn cuEventCreate(out: Out<u64>) |d| {
         d.here()?;
-        out.set(STATELESS_HANDLE)
+        out.check()?;
+        out.set(d.events.insert(Event::default()))
     }
 
-    fn cuEventRecord | cuEventQuery | cuEventSynchronize | cuEventDestroy_v2 | cuGraphDestroy | cuGraphExecDestroy(handle: u64) |_| {
-        if handle == STATELESS_HANDLE { Ok(()) } else { Err(INVALID_HANDLE) }
+    fn cuEventRecord(event: u64, stream: u64) |d| {
+        let at_ms = d.clock_ms(d.place_of_stream(stream)?)?;
+        *d.event(event)? = Event { at_ms, capture: d.captures.id_of(stream) };
+        Ok(())
+    }
+
+    /// It is never zero, as benchmarks divide by it.
+    fn cuEventElapsedTime(milliseconds: Out<f32>, start: u64, end: u64) |d| {
+        let (start, end) = (d.event(start)?.at_ms, d.event(end)?.at_ms);
+        milliseconds.set(end.saturating_sub(start).max(1) as f32)
+    }
+
+    fn cuEventQuery | cuEventSynchronize(event: u64) |d| {
+        d.event(event).map(drop)
+    }
+
+    fn cuEventDestroy_v2(event: u64) |d| {
+        d.events.remove(event).map(drop).ok_or(INVALID_HANDLE)
     }
 }

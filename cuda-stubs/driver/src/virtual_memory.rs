@@ -3,18 +3,13 @@
 use crate::addresses::Table;
 use crate::driver::Driver;
 use crate::errors::*;
-use crate::machine::Purpose;
+use crate::machine::{PAGE, Purpose};
 use crate::memory::{Block, Kind};
-use sim_core::MIB;
+use sim_core::config::ImportNames;
 use sim_core::ffi::{In, Out, Status};
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::mem::ManuallyDrop;
-use std::os::fd::{FromRawFd, IntoRawFd};
-use std::os::unix::fs::FileExt;
 
-const GRANULARITY: u64 = 2 * MIB;
-const POSIX_DESCRIPTOR: u32 = 1;
+pub const POSIX_DESCRIPTOR: u32 = 1;
 const ON_DEVICE: u32 = 1;
 const ON_HOST: u32 = 2;
 
@@ -28,12 +23,21 @@ pub struct Properties {
     location_id: i32,
 }
 
-struct Physical {
-    /// `None` for host memory, which counts as pinned.
-    gpu: Option<usize>,
-    bytes: u64,
-    handle_types: u32,
-    imported: bool,
+/// Where the memory behind a handle is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Location {
+    Gpu(usize),
+    /// It counts as pinned.
+    Host,
+    /// A multicast object, which has no memory of its own.
+    Multicast,
+}
+
+pub struct Physical {
+    pub location: Location,
+    pub bytes: u64,
+    pub handle_types: u32,
+    pub imported: bool,
     /// An import enters the books when it is first mapped: until then it is only a name.
     booked: bool,
     references: u32,
@@ -62,7 +66,26 @@ impl VirtualMemory {
         }
     }
 
-    fn held(&mut self, handle: u64) -> Status<&mut Physical> {
+    /// A new handle, which has one reference.
+    pub fn add(
+        &mut self,
+        location: Location,
+        bytes: u64,
+        handle_types: u32,
+        imported: bool,
+    ) -> u64 {
+        self.physical.insert(Physical {
+            location,
+            bytes,
+            handle_types,
+            imported,
+            booked: !imported,
+            references: 1,
+            mappings: 0,
+        })
+    }
+
+    pub fn held(&mut self, handle: u64) -> Status<&mut Physical> {
         self.physical
             .get_mut(handle)
             .filter(|p| p.references > 0)
@@ -77,7 +100,9 @@ impl VirtualMemory {
 
     pub fn block_around(&self, address: u64) -> Option<(u64, Block)> {
         let (start, mapping) = self.overlap(address, address.checked_add(1)?)?;
-        let gpu = self.physical.get(mapping.handle)?.gpu?;
+        let Location::Gpu(gpu) = self.physical.get(mapping.handle)?.location else {
+            return None;
+        };
         Some((
             start,
             Block {
@@ -90,8 +115,8 @@ impl VirtualMemory {
     }
 }
 
-fn whole_granules(bytes: u64) -> Status {
-    if bytes > 0 && bytes.is_multiple_of(GRANULARITY) {
+pub fn whole_pages(bytes: u64) -> Status {
+    if bytes > 0 && bytes.is_multiple_of(PAGE) {
         Ok(())
     } else {
         Err(INVALID_VALUE)
@@ -115,7 +140,7 @@ impl Driver {
             return;
         }
         let Some(Physical {
-            gpu,
+            location,
             bytes,
             imported,
             booked: true,
@@ -124,59 +149,27 @@ impl Driver {
         else {
             return;
         };
-        match (gpu, imported) {
-            (Some(gpu), true) => self.machine.book(gpu, |a| a.imported_bytes -= bytes),
-            (Some(gpu), false) => {
+        match (location, imported) {
+            (Location::Gpu(gpu), true) => self.machine.book(gpu, |a| a.imported_bytes -= bytes),
+            (Location::Gpu(gpu), false) => {
                 self.machine.give_back(gpu, bytes);
                 self.machine.book_free(gpu, bytes);
             }
-            (None, true) => {}
-            (None, false) => self.machine.book_pinned(-(bytes as i64)),
+            (Location::Host, false) => self.machine.book_pinned(-(bytes as i64)),
+            (Location::Host, true) | (Location::Multicast, _) => {}
         }
     }
-}
-
-/// A shareable handle is a memory file that holds the GPU's index, or -1, and the size.
-fn write_shareable(physical: &Physical) -> Status<i32> {
-    let (name, flags) = (c"gpusim".as_ptr(), libc::MFD_CLOEXEC);
-    // SAFETY: a terminated name. The call is raw because glibc 2.17 has no wrapper for it.
-    let descriptor = unsafe { libc::syscall(libc::SYS_memfd_create, name, flags) } as i32;
-    if descriptor < 0 {
-        return Err(OPERATING_SYSTEM);
-    }
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let file = unsafe { File::from_raw_fd(descriptor) };
-    let words = [
-        physical.gpu.map_or(u64::MAX, |gpu| gpu as u64),
-        physical.bytes,
-    ];
-    file.write_all_at(words.map(u64::to_ne_bytes).as_flattened(), 0)
-        .or(Err(OPERATING_SYSTEM))?;
-    Ok(file.into_raw_fd())
-}
-
-fn read_shareable(descriptor: i32) -> Status<(Option<usize>, u64)> {
-    if descriptor < 0 {
-        return Err(INVALID_VALUE);
-    }
-    // SAFETY: the caller's descriptor is only read, and never closed here.
-    let file = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
-    let mut words = [[0; 8]; 2];
-    file.read_exact_at(words.as_flattened_mut(), 0)
-        .or(Err(INVALID_VALUE))?;
-    let [gpu, bytes] = words.map(u64::from_ne_bytes);
-    Ok(((gpu != u64::MAX).then_some(gpu as usize), bytes))
 }
 
 api! {
     fn cuMemGetAllocationGranularity(out: Out<u64>, properties: In<Properties>, _option: u32) |d| {
         d.locate(properties.get()?)?;
-        out.set(GRANULARITY)
+        out.set(PAGE)
     }
 
     fn cuMemAddressReserve(out: Out<u64>, bytes: u64, _alignment: u64, _hint: u64, _flags: u64) |d| {
         out.check()?;
-        whole_granules(bytes)?;
+        whole_pages(bytes)?;
         let address = d.addresses.take(bytes)?;
         d.virtual_memory.reserved.insert(address, bytes);
         out.set(address)
@@ -194,7 +187,7 @@ api! {
 
     fn cuMemCreate(out: Out<u64>, bytes: u64, properties: In<Properties>, _flags: u64) |d| {
         out.check()?;
-        whole_granules(bytes)?;
+        whole_pages(bytes)?;
         let properties = properties.get()?;
         let handle_types = properties.handle_types;
         if handle_types & !POSIX_DESCRIPTOR != 0 {
@@ -207,8 +200,7 @@ api! {
         } else {
             d.machine.book_pinned(bytes as i64);
         }
-        let physical = Physical { gpu, bytes, handle_types, imported: false, booked: true, references: 1, mappings: 0 };
-        out.set(d.virtual_memory.physical.insert(physical))
+        out.set(d.virtual_memory.add(gpu.map_or(Location::Host, Location::Gpu), bytes, handle_types, false))
     }
 
     fn cuMemRelease(handle: u64) |d| {
@@ -219,8 +211,8 @@ api! {
 
     /// Only a whole allocation can be mapped.
     fn cuMemMap(address: u64, bytes: u64, offset: u64, handle: u64, _flags: u64) |d| {
-        whole_granules(bytes)?;
-        whole_granules(address)?;
+        whole_pages(bytes)?;
+        whole_pages(address)?;
         let memory = &mut d.virtual_memory;
         let end = address.checked_add(bytes).ok_or(INVALID_VALUE)?;
         let reserved = memory.reserved.range(..=address).next_back();
@@ -230,7 +222,7 @@ api! {
         }
         let physical = memory.held(handle)?;
         physical.mappings += 1;
-        if !std::mem::replace(&mut physical.booked, true) && let Some(gpu) = physical.gpu {
+        if !std::mem::replace(&mut physical.booked, true) && let Location::Gpu(gpu) = physical.location {
             d.machine.book(gpu, |account| account.imported_bytes += bytes);
         }
         memory.mappings.insert(address, Mapping { bytes, handle });
@@ -239,7 +231,7 @@ api! {
 
     /// The range may span several mappings, but must be made of whole ones.
     fn cuMemUnmap(address: u64, bytes: u64) |d| {
-        whole_granules(bytes)?;
+        whole_pages(bytes)?;
         let end = address.checked_add(bytes).ok_or(INVALID_VALUE)?;
         let inside: Vec<_> = d.virtual_memory.mappings.range(address..end).map(|(&at, &m)| (at, m)).collect();
         let reach = inside.iter().try_fold(address, |next, (at, m)| (*at == next).then_some(at + m.bytes));
@@ -267,34 +259,19 @@ api! {
     }
 
     fn cuMemGetAllocationPropertiesFromHandle(out: Out<Properties>, handle: u64) |d| {
-        let &mut Physical { gpu, handle_types, .. } = d.virtual_memory.held(handle)?;
-        let (location_type, location_id) = match gpu {
-            Some(gpu) => (ON_DEVICE, d.device_of(gpu)?),
-            None => (ON_HOST, 0),
+        let &mut Physical { location, handle_types, imported, .. } = d.virtual_memory.held(handle)?;
+        let names = match location {
+            Location::Multicast => d.machine.config.multicast_names,
+            _ if imported => d.machine.config.import_names,
+            _ => ImportNames::Exporter,
+        };
+        let (location_type, location_id) = match (location, names) {
+            (Location::Host, _) => (ON_HOST, 0),
+            (Location::Gpu(gpu), ImportNames::Exporter) => (ON_DEVICE, d.device_of(gpu)?),
+            (_, ImportNames::Importer) => (ON_DEVICE, d.here()?.ordinal as i32),
+            _ => return Err(INVALID_VALUE),
         };
         out.cast().set([0u64; 4])?;
         out.set(Properties { allocation_type: 1, handle_types, location_type, location_id })
-    }
-
-    fn cuMemExportToShareableHandle(out: Out<i32>, handle: u64, kind: u32, _flags: u64) |d| {
-        out.check()?;
-        let physical = d.virtual_memory.held(handle)?;
-        if kind != POSIX_DESCRIPTOR || physical.handle_types != POSIX_DESCRIPTOR {
-            return Err(INVALID_VALUE);
-        }
-        out.set(write_shareable(physical)?)
-    }
-
-    fn cuMemImportFromShareableHandle(out: Out<u64>, descriptor: u64, kind: u32) |d| {
-        out.check()?;
-        if kind != POSIX_DESCRIPTOR {
-            return Err(NOT_SUPPORTED);
-        }
-        let (gpu, bytes) = read_shareable(descriptor as i32)?;
-        if let Some(gpu) = gpu {
-            d.device_of(gpu)?;
-        }
-        let physical = Physical { gpu, bytes, handle_types: kind, imported: true, booked: false, references: 1, mappings: 0 };
-        out.set(d.virtual_memory.physical.insert(physical))
     }
 }

@@ -6,10 +6,8 @@
 use crate::contexts::Place;
 use crate::driver::Driver;
 use crate::errors::*;
-use sim_core::MIB;
+use sim_core::LARGEST_REAL_COPY;
 use sim_core::ffi::{In, Status};
-
-const LARGEST_REAL_COPY: u64 = MIB;
 
 /// How `CUlaunchConfig` begins.
 #[repr(C)]
@@ -40,11 +38,13 @@ impl Driver {
             stream,
             ..
         }: LaunchConfig,
+        kernel: u64,
     ) -> Status {
         let place = self.place_of_launch(stream)?;
         if grid.contains(&0) || block.contains(&0) {
             return Err(INVALID_VALUE);
         }
+        self.load_lazily(place, kernel)?;
         self.count_launch(place)
     }
 
@@ -60,15 +60,15 @@ impl Driver {
 
 api! {
     fn cuLaunchKernel | cuLaunchKernel_ptsz | cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
-        _function: u64, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        kernel: u64, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
         shared_bytes: u32, stream: u64
     ) |d| {
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        d.launch(LaunchConfig { grid, block, shared_bytes, stream })
+        d.launch(LaunchConfig { grid, block, shared_bytes, stream }, kernel)
     }
 
-    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: In<LaunchConfig>) |d| {
-        d.launch(config.get()?)
+    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: In<LaunchConfig>, kernel: u64) |d| {
+        d.launch(config.get()?, kernel)
     }
 
     fn cuGraphLaunch | cuGraphLaunch_ptsz(_graph: u64, stream: u64) |d| {

@@ -6,7 +6,7 @@
 
 mod library;
 
-use library::{Device, INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, Nvml, enter};
+use library::{Device, INVALID_ARGUMENT, Listing, NOT_FOUND, NOT_SUPPORTED, Nvml, enter};
 use sim_core::books::Account;
 use sim_core::config::{device_name, driver_version, pci_bus};
 use sim_core::ffi::{Error, In, Out, Status, finish};
@@ -44,16 +44,19 @@ fn is_graphics(account: &Account) -> bool {
 }
 
 impl Nvml {
-    /// Total, free and used bytes.
-    fn memory(&self, handle: u64) -> Status<[u64; 3]> {
+    /// Total, reserved, free and used bytes.
+    fn memory(&self, handle: u64) -> Status<[u64; 4]> {
         let device = self.device(handle)?;
         let books = self.books();
-        let total: u64 = self
-            .parts(device)
-            .map(|gpu| self.config.gpus[gpu].total)
-            .sum();
-        let used = self.parts(device).map(|gpu| books.used[gpu]).sum();
-        Ok([total, total.saturating_sub(used), used])
+        let sum = |figure: &dyn Fn(usize) -> u64| self.parts(device).map(figure).sum::<u64>();
+        let usable = sum(&|gpu| self.config.gpus[gpu].total);
+        let (reserved, used) = (sum(&|_| self.config.reserved), sum(&|gpu| books.used[gpu]));
+        Ok([
+            usable + reserved,
+            reserved,
+            usable.saturating_sub(used),
+            used,
+        ])
     }
 
     /// Fills records of `words` eight-byte words. A process that both computes and renders is in
@@ -74,11 +77,15 @@ impl Nvml {
             let instances = self.config.gpus[gpu]
                 .slice
                 .map_or(u64::MAX, |slice| slice as u64);
-            let holders = books.holders(gpu).filter(|(_, account)| wanted(account));
-            records.extend(
-                holders
-                    .map(|(pid, a)| [u64::from(pid) + self.pid_shift, a.held_bytes, instances, 0]),
-            );
+            let holders = books.holders(gpu).filter(|(process, account)| {
+                let hidden = self.listing == Listing::Container
+                    && process.container != self.config.container;
+                wanted(account) && !hidden
+            });
+            records.extend(holders.map(|(process, account)| {
+                let bytes = account.held_bytes * u64::from(self.listing != Listing::ZeroBytes);
+                [u64::from(process.pid) + self.pid_shift, bytes, instances, 0]
+            }));
         }
         count.set(records.len() as u32)?;
         if records.len() > room {
@@ -146,7 +153,8 @@ api! {
     }
 
     fn nvmlDeviceGetMemoryInfo(handle: u64, out: Out<[u64; 3]>) |n| {
-        out.set(n.memory(handle)?)
+        let [total, reserved, free, used] = n.memory(handle)?;
+        out.set([total, free, reserved + used])
     }
 
     fn nvmlDeviceGetMemoryInfo_v2(handle: u64, out: Out<[u64; 5]>) |n| {
@@ -155,8 +163,8 @@ api! {
         if out.cast::<u32>().get()? != VERSION {
             return Err(VERSION_MISMATCH);
         }
-        let [total, free, used] = n.memory(handle)?;
-        out.set([VERSION.into(), total, 0, free, used])
+        let [total, reserved, free, used] = n.memory(handle)?;
+        out.set([VERSION.into(), total, reserved, free, used])
     }
 
     fn nvmlDeviceGetComputeRunningProcesses(handle: u64, count: Out<u32>, out: Out<u64>) |n| {

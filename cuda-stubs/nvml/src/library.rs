@@ -1,6 +1,6 @@
 //! Starting and stopping the library, and its device handles.
 
-use sim_core::config::{Config, number};
+use sim_core::config::{Config, choice, number};
 use sim_core::ffi::{Error, Status, finish};
 use sim_core::node::{Locked, Node};
 use std::sync::OnceLock;
@@ -27,7 +27,18 @@ impl Device {
     }
 }
 
+/// What the list of a GPU's processes has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listing {
+    All,
+    /// Every process, with no bytes, as driver 560 answers in a container.
+    ZeroBytes,
+    /// Only the processes of the caller's container.
+    Container,
+}
+
 pub struct Nvml {
+    pub listing: Listing,
     pub config: Config,
     node: Node,
     /// Added to every pid, as if NVML answered from another PID namespace.
@@ -42,6 +53,14 @@ impl Nvml {
         Ok(Self {
             node: Node::open(&config.dir)?,
             config,
+            listing: choice(
+                "GPUSIM_NVML_LISTS",
+                &[
+                    ("all", Listing::All),
+                    ("zero-bytes", Listing::ZeroBytes),
+                    ("container", Listing::Container),
+                ],
+            )?,
             pid_shift: number("GPUSIM_NVML_PID_SHIFT", 0)?,
             v3_words: match number("GPUSIM_NVML_V3_BYTES", 24)? {
                 bytes @ (24 | 32) => bytes as usize / 8,

@@ -145,6 +145,14 @@ api! {
         in_context()?.cuCtxSynchronize()
     }
 
+    fn cudaDeviceGetLimit(out: Out<u64>, which: i32) {
+        in_context()?.cuCtxGetLimit(out, which)
+    }
+
+    fn cudaDeviceSetLimit(which: i32, bytes: u64) {
+        in_context()?.cuCtxSetLimit(which, bytes)
+    }
+
     fn cudaGetDeviceProperties(out: Out<Properties>, device: i32) {
         out.set(properties(driver()?, device)?)
     }

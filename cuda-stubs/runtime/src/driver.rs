@@ -61,10 +61,13 @@ functions! {
     2000 cuCtxGetDevice(out: Out<i32>);
     4000 cuCtxEnablePeerAccess(peer: u64, flags: u32);
     2000 cuCtxSynchronize();
+    3010 cuCtxGetLimit(out: Out<u64>, which: i32);
+    3010 cuCtxSetLimit(which: i32, bytes: u64);
     3020 cuMemAlloc(out: Out<u64>, bytes: u64);
     6000 cuMemAllocManaged(out: Out<u64>, bytes: u64, flags: u32);
     3020 cuMemFree(address: u64);
     3020 cuMemGetInfo(free: Out<u64>, total: Out<u64>);
+    3020 cuMemGetAddressRange(start: Out<u64>, bytes: Out<u64>, address: u64);
     4000 cuPointerGetAttribute(out: Out<u64>, which: i32, address: u64);
     11020 cuMemAllocAsync(out: Out<u64>, bytes: u64, stream: u64);
     11020 cuMemFreeAsync(address: u64, stream: u64);
@@ -72,6 +75,8 @@ functions! {
     11020 cuMemPoolGetAttribute(pool: u64, which: i32, out: Out<u64>);
     11020 cuMemPoolSetAttribute(pool: u64, which: i32, value: In<u64>);
     11020 cuMemPoolSetAccess(pool: u64, descriptors: u64, count: u64);
+    11020 cuMemPoolCreate(out: Out<u64>, properties: In<u8>);
+    11020 cuMemPoolDestroy(pool: u64);
     11020 cuMemPoolTrimTo(pool: u64, keep: u64);
     3020 cuMemHostAlloc(out: Out<u64>, bytes: u64, flags: u32);
     3020 cuMemFreeHost(address: u64);
@@ -88,7 +93,20 @@ functions! {
     2000 cuStreamQuery(stream: u64);
     10000 cuStreamIsCapturing(stream: u64, out: Out<i32>);
     10010 cuThreadExchangeStreamCaptureMode(mode: Out<i32>);
+    3020 cuStreamWaitEvent(stream: u64, event: u64, flags: u32);
+    10010 cuStreamBeginCapture(stream: u64, mode: i32);
+    10000 cuStreamEndCapture(stream: u64, graph: Out<u64>);
+    12030 cuStreamGetCaptureInfo(stream: u64, status: Out<i32>, id: Out<u64>, graph: Out<u64>, nodes: Out<u64>,
+        edges: Out<u64>, count: Out<u64>);
+    10000 cuGraphGetNodes(graph: u64, nodes: Out<u64>, count: Out<u64>);
+    11040 cuGraphInstantiateWithFlags(out: Out<u64>, graph: u64, flags: u64);
+    10000 cuGraphLaunch(executable: u64, stream: u64);
+    10000 cuGraphDestroy(graph: u64);
+    10000 cuGraphExecDestroy(executable: u64);
     2000 cuEventCreate(out: Out<u64>, flags: u32);
+    2000 cuEventRecord(event: u64, stream: u64);
+    2000 cuEventElapsedTime(milliseconds: Out<f32>, start: u64, end: u64);
+    4000 cuEventDestroy(event: u64);
     4000 cuLaunchKernel(function: u64, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
         block_z: u32, shared_bytes: u32, stream: u64, parameters: u64, extra: u64);
     11060 cuLaunchKernelEx(config: In<u8>, function: u64, parameters: u64, extra: u64);

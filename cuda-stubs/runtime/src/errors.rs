@@ -39,6 +39,14 @@ fn describe(code: Error) -> (&'static CStr, &'static CStr) {
             c"cudaErrorNotSupported",
             c"operation not supported on simulated GPUs",
         ),
+        900 => (
+            c"cudaErrorStreamCaptureUnsupported",
+            c"operation not permitted when stream is capturing",
+        ),
+        901 => (
+            c"cudaErrorStreamCaptureInvalidated",
+            c"operation failed due to a previous error during capture",
+        ),
         _ => (c"cudaErrorUnknown", c"unknown error"),
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::devices::in_context;
 use crate::errors::NOT_SUPPORTED;
+use crate::small_kernels;
 use sim_core::ffi::{In, Out};
 use std::cell::Cell;
 
@@ -34,7 +35,7 @@ pub extern "C" fn __cudaRegisterFatBinary(binary: u64) -> u64 {
 }
 
 sim_core::fixed_status! { 0 =>
-    __cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterFunction __cudaRegisterVar
+    __cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterVar
     cudaFuncSetAttribute cudaKernelSetAttributeForDevice
 }
 
@@ -59,9 +60,12 @@ api! {
     fn cudaLaunchKernel | __cudaLaunchKernel | cudaLaunchCooperativeKernel(
         function: u64, grid: Dim3, block: Dim3, parameters: u64, shared_bytes: u64, stream: u64
     ) {
-        in_context()?.cuLaunchKernel(
+        let driver = in_context()?;
+        driver.cuLaunchKernel(
             function, grid.0, grid.1, grid.2, block.0, block.1, block.2, shared_bytes as u32, stream, parameters, 0,
-        )
+        )?;
+        small_kernels::run(driver, function, grid.1, parameters);
+        Ok(())
     }
 
     /// The two APIs lay a launch's configuration out alike.

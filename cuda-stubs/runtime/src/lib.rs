@@ -22,6 +22,8 @@ macro_rules! api {
 mod devices;
 mod driver;
 mod errors;
+mod graphs;
 mod kernels;
 mod memory;
+mod small_kernels;
 mod streams;

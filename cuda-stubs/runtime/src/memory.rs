@@ -58,6 +58,14 @@ api! {
         driver()?.cuMemPoolSetAccess(pool, descriptors, count)
     }
 
+    fn cudaMemPoolCreate(out: Out<u64>, properties: In<u8>) {
+        driver()?.cuMemPoolCreate(out, properties)
+    }
+
+    fn cudaMemPoolDestroy(pool: u64) {
+        driver()?.cuMemPoolDestroy(pool)
+    }
+
     fn cudaMemPoolTrimTo(pool: u64, keep: u64) {
         driver()?.cuMemPoolTrimTo(pool, keep)
     }

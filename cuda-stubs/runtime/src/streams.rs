@@ -1,8 +1,8 @@
-//! Streams and events. Work is finished the moment that it is queued. Graphs are not simulated.
+//! Streams and events. Work is finished the moment that it is queued.
 
 use crate::devices::in_context;
 use crate::driver::{IpcHandle, driver};
-use crate::errors::{INVALID_VALUE, NOT_SUPPORTED};
+use crate::errors::INVALID_VALUE;
 use sim_core::ffi::Out;
 
 api! {
@@ -18,8 +18,12 @@ api! {
         in_context()?.cuStreamSynchronize(stream)
     }
 
-    fn cudaStreamQuery | cudaStreamWaitEvent(stream: u64) {
+    fn cudaStreamQuery(stream: u64) {
         in_context()?.cuStreamQuery(stream)
+    }
+
+    fn cudaStreamWaitEvent(stream: u64, event: u64, flags: u32) {
+        in_context()?.cuStreamWaitEvent(stream, event, flags)
     }
 
     fn cudaStreamGetPriority(_stream: u64, out: Out<i32>) {
@@ -30,14 +34,6 @@ api! {
         least.set_optional(0);
         greatest.set_optional(-5);
         Ok(())
-    }
-
-    fn cudaStreamIsCapturing | cudaStreamGetCaptureInfo(stream: u64, out: Out<i32>) {
-        in_context()?.cuStreamIsCapturing(stream, out)
-    }
-
-    fn cudaThreadExchangeStreamCaptureMode(mode: Out<i32>) {
-        driver()?.cuThreadExchangeStreamCaptureMode(mode)
     }
 
     fn cudaLaunchHostFunc(stream: u64, function: Option<extern "C" fn(u64)>, data: u64) {
@@ -56,33 +52,21 @@ api! {
         in_context()?.cuEventCreate(out, 0)
     }
 
-    fn cudaEventRecord | cudaEventRecordWithFlags(_event: u64, stream: u64) {
-        in_context()?.cuStreamQuery(stream)
+    fn cudaEventRecord | cudaEventRecordWithFlags(event: u64, stream: u64) {
+        in_context()?.cuEventRecord(event, stream)
     }
 
-    fn cudaEventElapsedTime(milliseconds: Out<f32>) {
-        milliseconds.set(0.0)
+    fn cudaEventElapsedTime(milliseconds: Out<f32>, start: u64, end: u64) {
+        driver()?.cuEventElapsedTime(milliseconds, start, end)
+    }
+
+    fn cudaEventDestroy(event: u64) {
+        driver()?.cuEventDestroy(event)
     }
 
     fn cudaIpcGetEventHandle(out: Out<IpcHandle>) {
         out.cast().set([0u8; size_of::<IpcHandle>()])
     }
-
-    /// The pool allocator's statistics ask for this, graphs or not.
-    fn cudaDeviceGetGraphMemAttribute(_device: i32, _which: i32, out: Out<u64>) {
-        out.set(0)
-    }
-
-    fn cudaStreamBeginCapture | cudaStreamBeginCaptureToGraph | cudaStreamEndCapture
-        | cudaStreamUpdateCaptureDependencies | cudaGraphAddNode | cudaGraphConditionalHandleCreate
-        | cudaGraphDestroy | cudaGraphExecDestroy | cudaGraphGetNodes | cudaGraphInstantiate
-        | cudaGraphInstantiateWithFlags | cudaGraphLaunch | cudaGraphNodeGetDependencies
-        | cudaGraphRetainUserObject | cudaUserObjectCreate | cudaUserObjectRelease() {
-        Err(NOT_SUPPORTED)
-    }
 }
 
-sim_core::fixed_status! { 0 =>
-    cudaEventQuery cudaEventSynchronize cudaEventDestroy cudaDeviceSetGraphMemAttribute
-    cudaProfilerStart cudaProfilerStop
-}
+sim_core::fixed_status! { 0 => cudaEventQuery cudaEventSynchronize cudaProfilerStart cudaProfilerStop }

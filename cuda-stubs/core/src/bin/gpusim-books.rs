@@ -55,7 +55,8 @@ fn describe(config: &Config, books: &Books) -> Value {
             "uuid": uuids[index],
             "card_uuid": config.uuid_text(gpu.card, None),
             "name": device_name(gpu.slice),
-            "total_bytes": gpu.total,
+            "total_bytes": config.cuda_total(index),
+            "reserved_bytes": config.cuda_total(index) - gpu.total,
             "used_bytes": books.used[index],
         })
     });

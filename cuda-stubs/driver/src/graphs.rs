@@ -1,0 +1,145 @@
+//! Stream capture, and graphs. A graph holds nothing, and launching one runs nothing.
+
+use crate::errors::*;
+use sim_core::ffi::{Out, Status};
+use std::cell::Cell;
+
+const GLOBAL: i32 = 0;
+const RELAXED: i32 = 2;
+
+/// A graph's handle is this plus the id of the capture that made it.
+const GRAPHS: u64 = 0x5600_0000_0000;
+
+thread_local! {
+    static CAPTURE_MODE: Cell<i32> = const { Cell::new(GLOBAL) };
+}
+
+struct Capture {
+    id: u64,
+    /// The stream that began it, then those that joined by waiting for one of its events.
+    streams: Vec<u64>,
+    mode: i32,
+    thread: libc::pthread_t,
+    invalidated: bool,
+}
+
+/// The captures in progress.
+#[derive(Default)]
+pub struct Captures {
+    active: Vec<Capture>,
+    begun: u64,
+}
+
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() }
+}
+
+impl Captures {
+    fn of(&self, stream: u64) -> Option<&Capture> {
+        self.active
+            .iter()
+            .find(|capture| capture.streams.contains(&stream))
+    }
+
+    pub fn id_of(&self, stream: u64) -> Option<u64> {
+        self.of(stream).map(|capture| capture.id)
+    }
+
+    /// None, active or invalidated: 0 to 2.
+    fn status_of(&self, stream: u64) -> i32 {
+        self.of(stream)
+            .map_or(0, |capture| 1 + i32::from(capture.invalidated))
+    }
+
+    pub fn join(&mut self, id: u64, stream: u64) {
+        if self.of(stream).is_none()
+            && let Some(capture) = self.active.iter_mut().find(|capture| capture.id == id)
+        {
+            capture.streams.push(stream);
+        }
+    }
+
+    /// For calls that are unsafe during a capture: outside relaxed mode they fail, and spoil it.
+    pub fn forbid(&mut self) -> Status {
+        let mut result = Ok(());
+        for capture in &mut self.active {
+            let mode = CAPTURE_MODE.get();
+            let own = capture.thread == this_thread() && capture.mode != RELAXED;
+            if (own && mode != RELAXED) || (capture.mode == GLOBAL && mode == GLOBAL) {
+                capture.invalidated = true;
+                result = Err(STREAM_CAPTURE_UNSUPPORTED);
+            }
+        }
+        result
+    }
+}
+
+api! {
+    fn cuThreadExchangeStreamCaptureMode(mode: Out<i32>) |_| {
+        match mode.get()? {
+            new @ GLOBAL..=RELAXED => mode.set(CAPTURE_MODE.replace(new)),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
+    fn cuStreamBeginCapture_v2(stream: u64, mode: i32) |d| {
+        d.streams.get(stream).ok_or(STREAM_CAPTURE_UNSUPPORTED)?;
+        let captures = &mut d.captures;
+        if captures.of(stream).is_some() {
+            return Err(ILLEGAL_STATE);
+        }
+        captures.begun += 1;
+        let (id, thread) = (captures.begun, this_thread());
+        captures.active.push(Capture { id, streams: vec![stream], mode, thread, invalidated: false });
+        Ok(())
+    }
+
+    fn cuStreamEndCapture(stream: u64, graph: Out<u64>) |d| {
+        let active = &mut d.captures.active;
+        let place = active.iter().position(|capture| capture.streams[0] == stream).ok_or(ILLEGAL_STATE)?;
+        let capture = active.remove(place);
+        if capture.invalidated { Err(STREAM_CAPTURE_INVALIDATED) } else { graph.set(GRAPHS + capture.id) }
+    }
+
+    fn cuStreamIsCapturing(stream: u64, out: Out<i32>) |d| {
+        d.place_of_stream(stream)?;
+        out.set(d.captures.status_of(stream))
+    }
+
+    fn cuStreamGetCaptureInfo_v3(
+        stream: u64, status: Out<i32>, id: Out<u64>, graph: Out<u64>, nodes: Out<u64>, edges: Out<u64>, count: Out<u64>
+    ) |d| {
+        d.place_of_stream(stream)?;
+        if let Some(capture) = d.captures.id_of(stream) {
+            id.set_optional(capture);
+            graph.set_optional(GRAPHS + capture);
+            [nodes, edges, count].iter().for_each(|out| out.set_optional(0));
+        }
+        status.set(d.captures.status_of(stream))
+    }
+
+    /// Every graph claims one node, as an empty one makes frameworks warn.
+    fn cuGraphGetNodes(graph: u64, nodes: Out<u64>, count: Out<u64>) |_| {
+        if count.get()? > 0 {
+            nodes.set_optional(graph);
+        }
+        count.set(1)
+    }
+
+    fn cuGraphInstantiateWithFlags | cuGraphInstantiateWithParams(out: Out<u64>) |d| {
+        d.load(out)
+    }
+
+    fn cuGraphExecDestroy(executable: u64) |d| {
+        d.unload(executable)
+    }
+
+    fn cuGraphUpload(executable: u64) |d| {
+        d.modules.get(executable).map(drop).ok_or(INVALID_HANDLE)
+    }
+
+    fn cuGraphDestroy(graph: u64) |d| {
+        if (GRAPHS + 1..=GRAPHS + d.captures.begun).contains(&graph) { Ok(()) } else { Err(INVALID_HANDLE) }
+    }
+}
