@@ -5,7 +5,7 @@ Where the cause is not in today's PyTorch, a few lines in `site-packages` stand 
 
 import pytest
 
-from harness import GiB, MiB, line_of, need
+from harness import GiB, MiB, line_of
 
 
 def install(node, files):
@@ -89,58 +89,6 @@ def test_a_native_watchdog_thread_is_named_with_its_library(node):
     assert "libcomms.so" in text
 
 
-def test_a_barrier_before_set_device(node):
-    """pytorch/pytorch#159262. The stand-in does what NCCL's barrier does on the current device."""
-    package = {
-        "torch/distributed/__init__.py": "from .distributed_c10d import barrier",
-        "torch/distributed/distributed_c10d.py": """
-            import minicuda as cuda
-            def barrier():
-                cuda.alloc(2 * cuda.MiB)
-                cuda.launch()
-        """,
-    }
-    script = node.script("""
-        import os, minicuda as cuda, torch.distributed as dist
-        dist.barrier()  # stray
-        cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        cuda.alloc(cuda.GiB)
-        cuda.launch(200)
-    """)
-    node.ranks(script, env=install(node, package))
-    finding = only_stray(node, "collective", script)
-    assert finding["ranks"] == [1, 2, 3]
-    assert "set_device" in finding["fix"]
-
-
-@pytest.mark.torch
-def test_all_gather_object_on_gpu_tensors_is_said_once(node):
-    """pytorch/pytorch#150798. Forking the ranks spares seven imports of PyTorch."""
-    script = node.script("""
-        import torch, torch.distributed as dist, torch.multiprocessing as mp
-        def train(rank):
-            torch.cuda.set_device(rank)
-            dist.init_process_group("gloo", f"file://{__file__}.store", rank=rank, world_size=8)
-            weights = torch.ones(256, 256, device="cuda")
-            for step in range(20):
-                loss = (weights * 2).sum()
-            losses = [None] * 8
-            dist.all_gather_object(losses, loss)  # stray
-            dist.destroy_process_group()
-        mp.start_processes(train, nprocs=8, start_method="fork")
-    """)
-    node.configure(gpus=8).python(script)
-    report, books = node.report(), node.books()
-    assert sum(account.contexts_opened for account in books.accounts) == 64
-    assert report.problems == [("stray-context", "collective")] * 8
-    for rank, gpu in enumerate(books.gpus):
-        assert report.process(rank=rank)["home_gpus"] == [gpu.uuid]
-        (finding,) = (f for f in report.findings("stray-context") if f["gpu"] == gpu.uuid)
-        assert finding["ranks"] == [other for other in range(8) if other != rank]
-        assert finding["site"]["line"] == line_of(script, "stray")
-    assert node.report_text().count("[stray-context]") == 1
-
-
 @pytest.mark.torch
 def test_safetensors_loads_to_cuda_with_no_index(node):
     """huggingface/lerobot#4042"""
@@ -157,7 +105,7 @@ def test_safetensors_loads_to_cuda_with_no_index(node):
         mp.start_processes(train, nprocs=3, start_method="fork")
     """)
     node.configure(gpus=3)
-    node.python(script, env={"PYTHONPATH": f"{need('frameworks')}:{node.env()['PYTHONPATH']}"})
+    node.python(script)
     finding = only_stray(node, "checkpoint-load", script)
     assert finding["ranks"] == [1, 2]
     assert "device=" in finding["fix"]

@@ -40,15 +40,11 @@ def assert_strays(report, script, *nodes):
     assert found == [(node.uuid(0), [2 * n + 1], line) for n, node in enumerate(nodes)]
 
 
-def with_frameworks(node):
-    return {"PYTHONPATH": f"{need('frameworks')}:{node.env()['PYTHONPATH']}"}
-
-
 @pytest.mark.torch
 def test_torchrun_on_two_nodes_gives_one_report(node):
     script = node.script("""
         import os, torch, torch.distributed as dist
-        dist.init_process_group("gloo")
+        dist.init_process_group("nccl")
         scale = torch.ones(1, device="cuda")  # stray
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         model = torch.nn.Linear(256, 256).cuda()
@@ -143,9 +139,9 @@ def test_mp_spawn_with_loader_workers_and_a_pin_memory_thread(node):
 def test_accelerate(node):
     script = node.script("""
         import torch
-        from accelerate import Accelerator, InitProcessGroupKwargs
+        from accelerate import Accelerator
         scale = torch.ones(1, device="cuda")  # stray
-        accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")])
+        accelerator = Accelerator()
         model = torch.nn.Linear(256, 256).to(accelerator.device)
         for step in range(10):
             accelerator.backward(model(torch.ones(8, 256, device=accelerator.device)).sum())
@@ -153,7 +149,7 @@ def test_accelerate(node):
     """)
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    env = {**with_frameworks(node), "HF_HOME": node.dir, "HF_HUB_OFFLINE": 1}
+    env = {"HF_HOME": node.dir, "HF_HUB_OFFLINE": 1}
     node.configure(gpus=2).run(node.interpreter, *launch, *address, script, env=env)
     report = node.report()
     assert_ranks(report, node)
@@ -174,12 +170,10 @@ def test_lightning_whose_first_rank_starts_the_others(node):
                 return self.layer(batch).sum()
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), lr=0.1)
-        pl.Trainer(
-            devices=2, strategy=pl.strategies.DDPStrategy(process_group_backend="gloo"),
-            max_epochs=1, barebones=True,
-        ).fit(Model(), torch.utils.data.DataLoader(torch.ones(160, 64), 8))
+        trainer = pl.Trainer(devices=2, max_epochs=1, barebones=True)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(160, 64), 8))
     """)
-    job = node.configure(gpus=2).python(script, env=with_frameworks(node))
+    job = node.configure(gpus=2).python(script)
     # The first rank does not wait for the second.
     wait_until(lambda: all(p["end"] != "running" for p in node.report()["processes"]))
     report = node.report()
@@ -297,8 +291,18 @@ def test_ray_workers_that_get_their_ranks_after_they_start_cuda(node):
     assert report["run"]["launcher"] == "Ray"
 
 
-@pytest.mark.parametrize("titles", [("TP0", "TP1"), ("PP0_TP0", "PP1_TP0")], ids=["tp", "pp"])
-def test_vllm_whose_ranks_are_only_in_process_titles(node, titles):
+BATCH_SCRIPT = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NTASKS": 1}
+
+
+@pytest.mark.parametrize(
+    "env", [{}, BATCH_SCRIPT, {**BATCH_SCRIPT, "SLURM_STEP_ID": 0}], ids=["shell", "sbatch", "srun"]
+)
+@pytest.mark.parametrize(
+    "titles",
+    [("TP0", "TP1"), ("PP0_TP0", "PP1_TP0"), ("TP0_EP0", "TP1_EP1"), ("DP0_TP0", "DP0_TP1")],
+    ids=["tp", "pp", "ep", "dp"],
+)
+def test_vllm_whose_ranks_are_only_in_process_titles(node, titles, env):
     """The API server starts the engine core, which starts a worker for each GPU."""
     node.write("titles.py", TITLES)
     script = node.script(f"""
@@ -324,7 +328,7 @@ def test_vllm_whose_ranks_are_only_in_process_titles(node, titles):
             core.start()
             core.join()
     """)
-    server = node.python(script)
+    server = node.python(script, env=env)
     report = node.report()
     ranks = assert_ranks(report, node)
     assert_strays(report, script, node)

@@ -30,7 +30,7 @@ def train(model: nn.Module) -> None:
 
 def main() -> None:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl")
     model = nn.Sequential(nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 1024)).cuda()
 
     if dist.get_rank() == 0:  # Stands for the earlier run.

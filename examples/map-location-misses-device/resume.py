@@ -1,4 +1,4 @@
-"""Four spawned ranks save to one path, and resume from whichever copy was written last.
+"""Spawned ranks, one for each GPU, save to one path, and resume from whichever copy was written last.
 
 Run with: python resume.py
 """
@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
 
-RANKS = 4
+RANKS = torch.cuda.device_count()
 LAYERS = 24
 CHECKPOINT = "checkpoint.pt"
 
@@ -25,7 +25,7 @@ def build_model(width: int) -> nn.Module:
 
 def save(model: nn.Module, rank: int) -> None:
     # In a real job the ranks race. Here they take turns, so that rank 1 is always the last.
-    for writer in (0, 2, 3, 1):
+    for writer in (0, *range(2, RANKS), 1):
         if rank == writer:
             torch.save(model.state_dict(), CHECKPOINT)
         dist.barrier()
@@ -48,12 +48,12 @@ def train(model: nn.Module, rows: int, width: int) -> None:
 
 def worker(rank: int, rendezvous: str) -> None:
     torch.cuda.set_device(rank)
-    dist.init_process_group("gloo", f"file://{rendezvous}/ranks", rank=rank, world_size=RANKS)
+    dist.init_process_group("nccl", f"file://{rendezvous}/ranks", rank=rank, world_size=RANKS)
 
     # On any GPU, the weights take 5% and a step's activations over 80%.
     free, total = torch.cuda.mem_get_info()
     width = math.isqrt(int(0.05 * total / (4 * LAYERS)))
-    rows = int(0.82 * free / (4 * width * (LAYERS + 3)))
+    rows = int(0.86 * free / (4 * width * (LAYERS + 3)))
     model = build_model(width)
 
     save(model, rank)

@@ -39,7 +39,7 @@ def resume(model: nn.Module, optimizer: Adam) -> None:
 
 def main() -> None:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl")
 
     # On any GPU, the weights take 3% and a step's activations nearly 80%.
     free, total = torch.cuda.mem_get_info()

@@ -77,6 +77,8 @@ class Demo:
         if "context_mib" in entry:
             machine["GPUSIM_CONTEXT_MB"] = entry["context_mib"]
             machine |= {"GPUSIM_CONTEXT_SPREAD_MB": 8, "GPUSIM_CONTEXT_GROWTH_MB": 6}
+        if "channels" in entry:
+            machine["GPUSIM_NCCL_CHANNELS"] = entry["channels"]
         output = subprocess.PIPE if entry.get("hangs") else 2
 
         for arguments in entry.get("runs", [[]]):

@@ -139,7 +139,8 @@ class Program:
             self.call("cuCtxSetCurrent", context)
 
     def close_context(self):
-        device = self.device()
+        # These calls are few, and each must also be seen to fail.
+        device = self.pick([self.device(), self.device(), self.device(), GPUS])
         self.pick([
             lambda: self.call("cuCtxDestroy_v2", self.give_up("context")),
             lambda: self.call("cuCtxDetach", minicuda.result("cuCtxGetCurrent")),

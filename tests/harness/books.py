@@ -31,6 +31,7 @@ class Gpu:
     card_uuid: str
     name: str
     total_bytes: int
+    reserved_bytes: int
     used_bytes: int
 
 

@@ -7,6 +7,7 @@ import tomllib
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -24,6 +25,17 @@ MANIFEST = tomllib.loads((FOLDER / "examples.toml").read_text())
 class Example:
     name: str
     fixed: bool = False
+    # Ranks in all, each with a GPU, in place of the manifest's number.
+    ranks: int | None = None
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        entry = dict(MANIFEST[self.name])
+        if self.ranks and "nodes" in entry:
+            entry["nodes"] = self.ranks // entry["ranks"]
+        elif self.ranks:
+            entry |= {key: self.ranks for key in ("ranks", "gpus") if key in entry}
+        return entry
 
     @property
     def folder(self) -> Path:
@@ -31,7 +43,7 @@ class Example:
 
     @property
     def script(self) -> Path:
-        return self.folder / MANIFEST[self.name]["script"]
+        return self.folder / self.entry["script"]
 
     def place(self, text: str, file: str | None = None) -> tuple[Path, int]:
         """The file and number of the one line that has this text."""
@@ -41,13 +53,15 @@ class Example:
         return path, found[0]
 
     def configure(self, node: Node) -> Node:
-        entry = MANIFEST[self.name]
+        entry = self.entry
         if size := entry.get("context_mib"):
             node.configure(context_mb=size, context_spread_mb=8, context_growth_mb=6)
+        if channels := entry.get("channels"):
+            node.configure(nccl_channels=channels)
         return node.configure(gpus=entry["gpus"], memory_mb=entry["gpu_mib"])
 
     def command(self, node: Node, *flags: Word, port: int | None = None) -> list[Word]:
-        entry = MANIFEST[self.name]
+        entry = self.entry
         if "ranks" in entry:
             return [*node.torchrun_command(entry["ranks"], *flags, port=port), self.script]
         through = [FOLDER / self.name / entry["through"]] if "through" in entry else []
@@ -56,7 +70,7 @@ class Example:
     def run(self, node: Node, status: int | None = 0, record: bool = True) -> Process:
         """Makes every launch, and returns the last. Only that one may fail."""
         self.configure(node)
-        *earlier, last = MANIFEST[self.name].get("runs", [[]])
+        *earlier, last = self.entry.get("runs", [[]])
         try:
             for arguments in earlier:
                 node.run(*self.command(node), *arguments, record=record)
@@ -67,7 +81,7 @@ class Example:
 
     def start_on_nodes(self, node: Node) -> list[tuple[Node, Process]]:
         """Starts one torchrun agent on `node` and one on each new peer of it."""
-        count, port = MANIFEST[self.name]["nodes"], free_port()
+        count, port = self.entry["nodes"], free_port()
         nodes = [self.configure(node), *(node.peer() for _ in range(1, count))]
         flags = [(f"--nnodes={count}", f"--node-rank={index}") for index in range(count)]
         return [
@@ -91,7 +105,7 @@ def recording(example: Example, temporary: pytest.TempPathFactory) -> Recording:
     """Runs the example once for a whole test session, however many workers that has."""
     base = temporary.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    folder = shared / f"example-{example.name}{'-fixed' * example.fixed}"
+    folder = shared / f"example-{example.name}-{example.entry['gpus']}{'-fixed' * example.fixed}"
     saved = folder / "recording.pickle"
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

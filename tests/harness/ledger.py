@@ -33,7 +33,8 @@ def assert_explained(finding: Json, books: Books) -> None:
     for row in rows(finding):
         shares[row["pid"] or row["kind"]] += row["bytes"]
     truth = Counter[int | str]({pid: held.held_bytes for pid, held in refusal.holders.items()})
-    truth["free"] = gpu.total_bytes - refusal.used_bytes
+    truth["reserved"] = gpu.reserved_bytes
+    truth["free"] = gpu.total_bytes - gpu.reserved_bytes - refusal.used_bytes
     for owner in shares.keys() | truth.keys():
         assert abs(shares[owner] - truth[owner]) <= gpu.total_bytes / 100, (owner, shares, truth)
 

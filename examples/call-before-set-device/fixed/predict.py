@@ -6,6 +6,7 @@ Run with: torchrun --nproc-per-node 2 predict.py
 import os
 
 import torch
+import torch.distributed as dist
 
 
 @torch.no_grad()
@@ -15,10 +16,13 @@ def main() -> None:
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info()
     print(f"{free / 2**30:.1f} GiB free")
+    dist.init_process_group("nccl")
     model = torch.nn.Linear(1024, 1024).to(device)
     for _ in range(20):
         batch = torch.randn(256, 1024, device=device)
-        model(batch)
+        scores = model(batch)
+        dist.all_reduce(scores)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Two nodes of two GPUs train, and then hang in a barrier because the last rank is late.
 
 The hang is deliberate and lasts two minutes, with or without the fix. Report on the job meanwhile.
+Then, without the fix, NCCL refuses to put two ranks on one GPU.
 Run on each node with:
 torchrun --nnodes 2 --node-rank N --master-addr HOST --nproc-per-node 2 train.py
 """
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     model = torch.nn.Linear(1024, 1024).cuda()
     for _ in range(10):

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use gpuwatch_trace::Kind;
 
 use crate::fold::{RowKey, Usage};
-use crate::stack::PYTORCH;
 use crate::{Holder, Stack, Trace};
 
 /// Whether a row is the raw material of PyTorch's tensors, which have rows of their own.
+/// In a pluggable pool, it is another library that asks the driver for it.
 pub(crate) fn is_segment(trace: &Trace, usage: &Usage, (kind, site): RowKey) -> bool {
-    let library = trace.stack(site).and_then(|stack| stack.library());
+    let for_allocator =
+        |stack: &Arc<Stack>| stack.library().is_none() || stack.reading.caching_allocator;
     kind.is_device()
         && usage.totals.tensors.is_some()
-        && library.is_none_or(|library| library == PYTORCH)
+        && (trace.stack(site).is_none_or(for_allocator)
+            || usage.hold_tensors.contains(&(kind, site)))
 }
 
 /// Rows as holders, the largest first.

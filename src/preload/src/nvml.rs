@@ -96,10 +96,24 @@ impl Library {
         Some(Nvml {
             index: index.filter(|_| !uuid.starts_with("MIG-")),
             total_bytes: memory.map(|[total, _, _]| total),
+            reserved_bytes: self.reserved(device),
             free_bytes: memory.map(|[_, free, _]| free),
             processes,
             ..Nvml::default()
         })
+    }
+
+    fn reserved(&self, device: Device) -> Option<u64> {
+        /// `nvmlMemory_v2_t`: its size and version, then total, reserved, free and used.
+        type Memory = [u64; 5];
+        let mut memory: Memory = [size_of::<Memory>() as u64 | 2 << 24, 0, 0, 0, 0];
+        // SAFETY: that is the function's signature.
+        let status = unsafe {
+            self.function::<unsafe extern "C" fn(Device, *mut Memory) -> i32>(
+                c"nvmlDeviceGetMemoryInfo_v2",
+            )?(device, &mut memory)
+        };
+        (status == SUCCESS).then_some(memory[2])
     }
 
     /// Pids and their bytes. Every version's record starts with those two. The first version's

@@ -97,6 +97,9 @@ data! {
         pub index: Option<u32>,
         /// The GPU's memory.
         pub total_bytes: Option<u64>,
+        /// The part of it that the driver keeps for itself.
+        #[serde(default)]
+        pub reserved_bytes: Option<u64>,
         /// What is free.
         pub free_bytes: Option<u64>,
         /// What this process's ledger held there: live bytes without managed memory, and with
@@ -111,7 +114,7 @@ data! {
     pub struct NvmlProcess {
         /// NVML's pid, which in a container is often the host's.
         pub pid: u32,
-        /// The memory that it uses.
+        /// The memory that it uses. In a container some drivers give 0 for every process.
         pub bytes: Option<u64>,
         /// Whether NVML lists it among the compute (CUDA) processes.
         pub compute: bool,

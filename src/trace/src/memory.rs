@@ -24,7 +24,24 @@ names! {
         Imported,
         /// A PyTorch tensor. It lies inside a block of another kind.
         Tensor,
+        /// What the driver needs for a call that states no size, such as a module's code or a
+        /// launch's stacks. Only a refusal has this kind.
+        Driver,
         /// A kind that a later version knows.
+        #[serde(other)]
+        Other,
+    }
+
+    /// How memory is shared.
+    pub enum ShareWay {
+        /// `cuIpcGetMemHandle` or `cuMemExportToShareableHandle`.
+        Export,
+        /// `cuIpcOpenMemHandle`, whose mapping belongs to the current context.
+        OpenIpc,
+        /// `cuMemImportFromShareableHandle`, which needs no context on the exporter's GPU.
+        ImportHandle,
+        /// A way that a later version knows.
+        #[default]
         #[serde(other)]
         Other,
     }
@@ -35,7 +52,7 @@ impl Kind {
     pub fn is_device(self) -> bool {
         !matches!(
             self,
-            Self::Pinned | Self::Imported | Self::Tensor | Self::Other
+            Self::Pinned | Self::Imported | Self::Tensor | Self::Driver | Self::Other
         )
     }
 }
@@ -64,6 +81,9 @@ data! {
         /// Likewise its frees.
         #[serde(default, skip_serializing_if = "is_default")]
         pub frees: u64,
+        /// On an `alloc`: the process's launches so far, on all GPUs.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub launches: u64,
     }
 
     /// The ledger. Its totals and peaks are exact, however many events had no line.
@@ -188,13 +208,13 @@ data! {
         pub sites: Vec<SiteBytes>,
     }
 
-    /// A row's share of a peak.
+    /// A row's share of some memory.
     pub struct SiteBytes {
         /// The sort of memory.
         pub kind: Kind,
         /// Where it was allocated.
         pub site: Option<SiteId>,
-        /// Its bytes at the peak.
+        /// Its bytes.
         pub bytes: u64,
     }
 
@@ -211,7 +231,7 @@ data! {
         pub kind: Kind,
         /// The refused call.
         pub call: String,
-        /// The size asked for.
+        /// The size asked for; 0 for kind `driver`, whose size is not known.
         pub bytes: u64,
         /// Where.
         pub site: Option<SiteId>,
@@ -235,5 +255,42 @@ data! {
         pub skipped: u64,
         /// Who was on the GPU; null without NVML or past its rate limit.
         pub nvml: Option<Nvml>,
+        /// Where the GPU's tensors lay; null without tensors, or with too many to go through.
+        #[serde(default)]
+        pub backing: Option<Backing>,
+    }
+
+    /// Which of the driver's blocks hold PyTorch's tensors, going by their addresses.
+    pub struct Backing {
+        /// The driver's rows that have tensors in their blocks, each with those tensors' bytes.
+        pub within: Vec<SiteBytes>,
+        /// The rows of tensors that lie in no block, as when their memory has been unmapped.
+        pub outside: Vec<SiteBytes>,
+    }
+
+    /// PyTorch's next report after a refused `cuMemCreate` was a new tensor on the same thread. If
+    /// the refusal was of an expandable segment's chunk, this is what the chunk was for.
+    pub struct Granted {
+        /// When.
+        pub t: Micros,
+        /// The GPU.
+        pub gpu: Ordinal,
+        /// The `t` of the refusal.
+        pub refused_at: Micros,
+        /// The tensor's size.
+        pub bytes: u64,
+    }
+
+    /// The process shares device memory with another. Written once for a way, a GPU and a Python
+    /// stack, 256 times at most.
+    pub struct Share {
+        /// When.
+        pub t: Micros,
+        /// What it did.
+        pub way: ShareWay,
+        /// The GPU of the calling thread's context, which need not be where the memory is.
+        pub gpu: Option<Ordinal>,
+        /// Where.
+        pub site: Option<SiteId>,
     }
 }

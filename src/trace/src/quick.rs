@@ -147,7 +147,7 @@ macro_rules! objects {
 }
 
 objects! {
-    Block { t, gpu, kind, bytes, site, live, site_live, [allocations], [frees], }
+    Block { t, gpu, kind, bytes, site, live, site_live, [allocations], [frees], [launches], }
     Sample { t, gpus, [pinned], [pinned_peak], [sites], [complete], [last_site], }
     GpuTotals {
         gpu, live, peak, high, allocations, frees,
@@ -158,7 +158,7 @@ objects! {
     Peak { t, at, gpu, tensors, bytes, sites, }
     SiteBytes { kind, site, bytes, }
     Frame { t, id, [function], [file], [line], [library], [offset], }
-    Site { t, id, [python], [native], [thread], [main], [grad], [truncated], }
+    Site { t, id, [python], [native], [thread], [main], [grad], [truncated], [autograd], [capturing], }
 }
 
 pub(crate) fn parse(line: &[u8]) -> Option<Record> {

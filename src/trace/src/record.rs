@@ -50,6 +50,8 @@ records! {
     "select" => Select(Select),
     "peak" => Peak(Peak),
     "refusal" => Refusal(Box<Refusal>),
+    "granted" => Granted(Granted),
+    "share" => Share(Share),
     "failure" => Failure(Failure),
     "nvml" => Nvml(Nvml),
     "host" => Host(Box<Host>),

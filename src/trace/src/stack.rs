@@ -26,7 +26,7 @@ data! {
         pub offset: Option<u64>,
     }
 
-    /// A stack on a thread. Sites that differ only in `native` or `grad` are the same line of Python.
+    /// A stack on a thread. Sites that differ only in `native`, `grad` or `capturing` are the same line of Python.
     pub struct Site {
         /// When it was first seen.
         pub t: Micros,
@@ -51,5 +51,11 @@ data! {
         /// Whether outer frames were left out because the stack is very deep.
         #[serde(default, skip_serializing_if = "is_default")]
         pub truncated: bool,
+        /// Whether the thread is one of autograd's, which run backward passes.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub autograd: bool,
+        /// For a block from the driver: whether the process was capturing a CUDA graph.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub capturing: bool,
     }
 }

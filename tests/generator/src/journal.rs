@@ -82,7 +82,7 @@ impl Journal {
             thread: Some("python3".into()),
             main: true,
             grad: Some(true),
-            truncated: false,
+            ..Site::default()
         };
         self.push(Record::Site(site));
         self.sites += 1;

@@ -74,6 +74,7 @@ impl<'a> Rank<'a> {
             t,
             gpu,
             index: Some(gpu),
+            reserved_bytes: None,
             total_bytes: Some(GPU_BYTES),
             free_bytes: Some(GPU_BYTES - CONTEXT_BYTES),
             held_bytes: Some(0),
@@ -111,6 +112,7 @@ impl<'a> Rank<'a> {
             site_live: row.live,
             allocations: totals.allocations,
             frees: totals.frees,
+            launches: if allocate { totals.launches } else { 0 },
         };
         let record = if allocate {
             Record::Alloc

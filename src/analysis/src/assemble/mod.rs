@@ -1,5 +1,6 @@
 //! Puts the job and its findings together as a [`Report`].
 
+mod allocators;
 mod memory;
 mod status;
 

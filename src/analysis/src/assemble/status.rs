@@ -1,9 +1,10 @@
 //! How a run stands, and how much of it the traces show.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwatch_trace::Gap;
 
+use super::allocators;
 use crate::findings::missing;
 use crate::job::{Job, Proc, ProcId};
 use crate::words::{self, bytes, count, duration, numbered};
@@ -100,6 +101,7 @@ pub(super) fn coverage(job: &Job) -> Coverage {
     let missing = missing(job, last);
     let mut complete = missing.is_empty() && last.iter().any(|&id| job[id].is_worker());
     let mut gaps: BTreeMap<String, (Vec<ProcId>, &str)> = BTreeMap::new();
+    let mut unseen_allocators = BTreeSet::new();
     for &id in &job.listed {
         let (proc, trace) = (&job[id], job[id].trace);
         let mut note =
@@ -131,6 +133,10 @@ pub(super) fn coverage(job: &Job) -> Coverage {
                 "",
             );
         }
+        for allocator in BTreeSet::from_iter(allocators::known(trace)) {
+            note(format!("a refusal by {allocator} would not be seen"), "");
+            unseen_allocators.insert(allocator.to_owned());
+        }
         if proc.observed.cut {
             complete = false;
         }
@@ -158,6 +164,8 @@ pub(super) fn coverage(job: &Job) -> Coverage {
         python_stacks: traces().any(|trace| trace.stacks().any(|stack| !stack.python.is_empty())),
         nvml: traces().any(|trace| trace.nvml_answered),
         complete,
+        sees_refusals: traces().all(allocators::all_in_sight),
+        unseen_allocators: unseen_allocators.into_iter().collect(),
         gaps: gaps.into_iter().map(sentence).collect(),
     }
 }

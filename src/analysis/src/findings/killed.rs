@@ -229,10 +229,7 @@ pub(super) fn add(scope: Scope, found: &mut Vec<Mistake>) {
             let mut finding =
                 scope.finding(FindingId::Killed, Severity::Note, &ended, &[], summary);
             finding.advise(
-                format!(
-                    "read the error that {} printed; the traces show no lack of memory behind it",
-                    scope.who(&failed)
-                ),
+                format!("read the error that {} printed", scope.who(&failed)),
                 None,
             );
             finding.fact(

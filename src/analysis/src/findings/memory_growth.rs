@@ -74,6 +74,11 @@ pub(super) fn advice(climb: &Climb, ran_out: bool) -> Advice {
             "close each imported handle when its work is done (cudaIpcCloseMemHandle)",
             None,
         ),
+        Shape::Communicators => Advice::new(
+            "this line makes a new NCCL communicator again and again, and each keeps its buffers until it is destroyed",
+            "make the process group once and reuse it, or destroy each one when its work is done, as in",
+            Some("torch.distributed.destroy_process_group(group)".into()),
+        ),
         Shape::Lengthening if is_key_value_cache(climb) => Advice::new(
             "the model replaces a few tensors with longer ones in each step, as a key-value cache does",
             match ran_out {

@@ -1,4 +1,5 @@
-//! Caps the figures of a damaged trace far above real ones, so that sums cannot overflow.
+//! Caps the figures of a damaged trace far above real ones, so that sums cannot overflow, and
+//! takes out those that are known to be false.
 
 use gpuwatch_trace::{Nvml, Record};
 
@@ -20,15 +21,15 @@ fn cap_known<'a>(figures: impl IntoIterator<Item = &'a mut Option<u64>>) {
 fn cap_nvml(nvml: &mut Nvml) {
     cap_known([
         &mut nvml.total_bytes,
+        &mut nvml.reserved_bytes,
         &mut nvml.free_bytes,
         &mut nvml.held_bytes,
     ]);
-    cap_known(
-        nvml.processes
-            .iter_mut()
-            .flatten()
-            .map(|process| &mut process.bytes),
-    );
+    for process in nvml.processes.iter_mut().flatten() {
+        // No process on a GPU holds nothing, but in a container some drivers say so of all.
+        process.bytes.take_if(|bytes| *bytes == 0);
+        cap_known([&mut process.bytes]);
+    }
 }
 
 /// A refused request keeps its size: absurd ones are real.
@@ -82,6 +83,11 @@ pub(super) fn apply(record: &mut Record) {
         Record::Refusal(r) => {
             cap_known([&mut r.free_bytes, &mut r.total_bytes, &mut r.pool_reserved]);
             cap_known([&mut r.allocated, &mut r.reserved]);
+            let shares = r
+                .backing
+                .iter_mut()
+                .flat_map(|b| b.within.iter_mut().chain(&mut b.outside));
+            cap(shares.map(|share| &mut share.bytes));
             r.nvml.iter_mut().for_each(cap_nvml);
         }
         _ => {}

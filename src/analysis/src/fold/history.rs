@@ -109,6 +109,9 @@ pub(crate) struct Row {
     pub backward_frees: u64,
     /// The process's allocations when the row was last seen to allocate.
     pub last_active: u64,
+    /// How many times it has allocated with a launch since the last time. Samples can miss some.
+    pub bursts: u64,
+    launches_at_burst: u64,
     /// Spread evenly over its allocations. The first and the latest are always kept.
     pub rises: Vec<Rise>,
 }
@@ -123,6 +126,13 @@ impl Row {
         // A block and its replacement are both live for a moment.
         if blocks.saturating_sub(self.multiplied.0) > self.multiplied.0 / 4 + 2 {
             self.multiplied = (blocks, self.allocations);
+        }
+    }
+
+    /// The row has allocated, when the process had launched so often.
+    pub fn count_burst(&mut self, launches: u64) {
+        if self.bursts == 0 || launches > self.launches_at_burst {
+            (self.bursts, self.launches_at_burst) = (self.bursts + 1, launches);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The records that move memory.
 
-use gpuwatch_trace::{Block, GpuTotals, Kind, Peak, Refusal, Sample};
+use gpuwatch_trace::{Block, Failure, GpuTotals, Granted, Kind, Peak, Refusal, Sample};
 
 use super::{Progress, Refused, Trace};
 use crate::words::{MIB, SECOND};
@@ -75,6 +75,9 @@ impl Trace {
             .site_live
             .saturating_sub(if allocated { block.bytes } else { 0 });
         let count = row.allocations + u64::from(allocated);
+        if allocated {
+            row.count_burst(block.launches.max(when.launches));
+        }
         row.update(when, block.site_live, low, block.site_live, count);
         row.count_blocks(
             row.blocks
@@ -144,6 +147,9 @@ impl Trace {
                 true => totals.low.max(row.live.min(totals.live)),
                 false => totals.low,
             };
+            if totals.allocations > row.allocations {
+                row.count_burst(when.launches);
+            }
             row.update(when, totals.live, low, totals.peak, totals.allocations);
             row.sampled = totals.live;
             row.count_blocks(totals.blocks);
@@ -163,6 +169,24 @@ impl Trace {
         *slot = Some(peak);
     }
 
+    pub(super) fn granted(&mut self, granted: &Granted) {
+        let latest = self.usage(Some(granted.gpu)).refusals.last_mut();
+        if let Some(refused) = latest.filter(|refused| refused.record.t == granted.refused_at) {
+            refused.tensor_bytes = Some(granted.bytes);
+        }
+    }
+
+    /// Older recorders wrote a refused launch or mapping as a `failure`, which names no GPU.
+    pub(super) fn refusal_as_failure(&mut self, Failure { t, call, site, .. }: Failure) {
+        self.refusal(Box::new(Refusal {
+            t,
+            kind: Kind::Driver,
+            call,
+            site,
+            ..Refusal::default()
+        }));
+    }
+
     pub(super) fn refusal(&mut self, mut record: Box<Refusal>) {
         record.t = record.t.min(self.progress.t);
         let tensor_bytes = (record.kind == Kind::Tensor).then_some(record.bytes);
@@ -179,13 +203,17 @@ impl Trace {
             record.t,
             MarkKind::Refusal,
             record.gpu,
-            Some(record.bytes),
+            Some(record.bytes).filter(|_| record.kind != Kind::Driver),
             record.site,
         );
         let usage = self.usage(record.gpu);
         if let Some(nvml) = &record.nvml {
             usage.read_nvml(nvml, pid);
         }
+        let within = record.backing.iter().flat_map(|backing| &backing.within);
+        usage
+            .hold_tensors
+            .extend(within.map(|share| (share.kind, share.site)));
         usage.refusal_count = usage
             .refusal_count
             .saturating_add(record.skipped)

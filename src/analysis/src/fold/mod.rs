@@ -6,6 +6,7 @@ mod host;
 mod memory;
 mod redact;
 mod shared;
+mod shares;
 mod tables;
 mod usage;
 
@@ -16,18 +17,20 @@ pub(crate) use shared::Device;
 pub use shared::Shared;
 pub(crate) use usage::{LARGEST_CONTEXT, Refused, RowKey, Usage};
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use gpuwatch_trace::{
     Context, ContextAction, Environment, Exit, Failure, Gap, Idle, Init, Ordinal, Process, Record,
-    SiteId,
+    ShareWay, SiteId,
 };
 
+use crate::stack::is_generated;
 use crate::{Frame, MarkKind, Stack};
 use tables::Numbered;
 
 pub(crate) const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+const OUT_OF_MEMORY: i32 = 2;
 const MOST_EVENTS: usize = 64;
 const MOST_FAILURES: usize = 32;
 
@@ -50,6 +53,8 @@ pub struct Trace {
     /// Pinned memory, and device memory whose GPU the driver would not name.
     pub(crate) off_gpu: Usage,
     pub(crate) pinned_peak: u64,
+    /// The ways in which it has shared memory.
+    pub(crate) shares: BTreeSet<ShareWay>,
     pub(crate) progress: Progress,
     /// When the process was last seen to allocate or launch.
     pub(crate) last_work_t: u64,
@@ -94,6 +99,7 @@ impl Trace {
             gpus: BTreeMap::new(),
             off_gpu: Usage::default(),
             pinned_peak: 0,
+            shares: BTreeSet::new(),
             progress: Progress::default(),
             last_work_t: 0,
             last_site: None,
@@ -147,7 +153,16 @@ impl Trace {
         }
         match record {
             Record::Process(_) | Record::Heartbeat(_) | Record::Guard(_) => {}
-            Record::Frame(frame) => self.frames.insert(frame.id, self.shared.frame(frame)),
+            Record::Frame(frame) => {
+                let (cache, cwd) = (
+                    self.var("TORCHINDUCTOR_CACHE_DIR"),
+                    self.header.cwd.as_deref(),
+                );
+                let generated =
+                    (frame.file.as_ref()).is_some_and(|file| is_generated(file, cache, cwd));
+                self.frames
+                    .insert(frame.id, self.shared.frame(frame, generated));
+            }
             Record::Site(site) => {
                 self.stacks
                     .insert(site.id, self.shared.stack(site, &self.frames));
@@ -157,6 +172,8 @@ impl Trace {
             Record::Sample(sample) => self.sample(sample),
             Record::Peak(peak) => self.peak(peak),
             Record::Refusal(refusal) => self.refusal(refusal),
+            Record::Granted(granted) => self.granted(&granted),
+            Record::Share(share) => self.share(&share),
             Record::Environment(environment) => self.environment(environment),
             Record::Init(init) => self.init(init),
             Record::Gpu(gpu) => {
@@ -177,6 +194,9 @@ impl Trace {
                 self.nvml_answered = true;
                 let pid = self.header.pid;
                 self.usage(Some(nvml.gpu)).read_nvml(&nvml, pid);
+            }
+            Record::Failure(failure) if failure.result == OUT_OF_MEMORY => {
+                self.refusal_as_failure(failure)
             }
             Record::Failure(failure) if self.failures.len() < MOST_FAILURES => {
                 self.failures.push((failure, self.progress));

@@ -249,6 +249,7 @@ impl Redactor {
                     .map(|library| name(file_name(library))),
                 line: frame.line,
                 offset: frame.offset,
+                generated: frame.generated,
             };
             self.frames.insert(key, Arc::new(copy));
         }

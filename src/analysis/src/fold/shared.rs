@@ -24,7 +24,8 @@ struct StackKey {
     frames: Box<[usize]>,
     python_frames: usize,
     thread: Option<String>,
-    flags: (bool, Option<bool>, bool),
+    grad: Option<bool>,
+    flags: [bool; 4],
 }
 
 /// A GPU as the driver describes it.
@@ -47,8 +48,9 @@ impl Shared {
         })
     }
 
-    pub(super) fn frame(&self, record: trace::Frame) -> Arc<Frame> {
+    pub(super) fn frame(&self, record: trace::Frame, generated: bool) -> Arc<Frame> {
         let frame = Frame {
+            generated,
             function: record.function,
             file: record.file,
             line: record.line,
@@ -79,7 +81,8 @@ impl Shared {
                 .collect(),
             python_frames: python.len(),
             thread: site.thread,
-            flags: (site.main, site.grad, site.truncated),
+            grad: site.grad,
+            flags: [site.main, site.truncated, site.autograd, site.capturing],
         };
         let mut stacks = self.stacks.lock().unwrap_or_else(PoisonError::into_inner);
         let known = stacks.entry(key).or_insert_with_key(|key| {
@@ -90,6 +93,8 @@ impl Shared {
                 main_thread: site.main,
                 grad: site.grad,
                 truncated: site.truncated,
+                autograd_thread: site.autograd,
+                capturing: site.capturing,
                 reading: Default::default(),
             };
             stack.read();

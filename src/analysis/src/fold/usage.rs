@@ -1,5 +1,7 @@
 //! One process on one GPU, as far as its trace has been read.
 
+use std::collections::BTreeSet;
+
 use gpuwatch_trace::{Context, GpuTotals, Kind, Nvml, Peak, Refusal, SiteId};
 
 use super::tables::Rows;
@@ -36,6 +38,13 @@ pub(crate) struct Usage {
     pub churn: u64,
     /// How far the process had come when it last worked here.
     pub last_work: Progress,
+    /// Whether it exported memory from its context here, or imported memory into it.
+    pub exports: bool,
+    pub imports_in_context: bool,
+    /// The driver's rows in which tensors have been seen to lie.
+    pub hold_tensors: BTreeSet<RowKey>,
+    /// What the driver keeps of the GPU for itself, and the GPU's size with that.
+    pub reserved: Option<(u64, u64)>,
     pub driver_peak: Option<Peak>,
     pub tensor_peak: Option<Peak>,
     /// The latest few.
@@ -48,7 +57,8 @@ pub(crate) struct Usage {
 pub(crate) struct Refused {
     /// For a tensor, `bytes` is the figure in PyTorch's message: see `tensor_bytes`.
     pub record: Box<Refusal>,
-    /// The tensor's own size, which the allocator rounded up to make the request.
+    /// The tensor's own size, which the allocator rounded up to make the request. After a refused
+    /// `cuMemCreate`, the size of the tensor that came next.
     pub tensor_bytes: Option<u64>,
     pub when: Progress,
     pub totals: GpuTotals,
@@ -61,7 +71,12 @@ pub(crate) struct Refused {
 impl Usage {
     /// Whether the process had a context or memory here.
     pub fn used(&self) -> bool {
-        self.contexts_opened > 0 || self.activity() > 0 || self.totals.imports > 0
+        self.is_present() || self.totals.imports > 0
+    }
+
+    /// The same, but for memory that it only maps from a context on another GPU.
+    pub fn is_present(&self) -> bool {
+        self.contexts_opened > 0 || self.activity() > 0
     }
 
     /// Allocations, of tensors if they were seen.
@@ -93,6 +108,7 @@ impl Usage {
     /// Learns the GPU's number and the context's cost.
     pub(super) fn read_nvml(&mut self, nvml: &Nvml, pid: u32) {
         self.index = nvml.index.or(self.index);
+        self.reserved = nvml.reserved_bytes.zip(nvml.total_bytes).or(self.reserved);
         let (Some(held), Some(processes)) = (nvml.held_bytes, &nvml.processes) else {
             return;
         };

@@ -68,7 +68,7 @@ pub(crate) fn opening_stack<'a>(
 
 fn is_import(proc: &Proc, usage: &Usage) -> bool {
     let loaded = opening_stack(proc, usage).is_some_and(|stack| stack.reading.deserialiser);
-    usage.totals.imports > 0 && (usage.totals.peak < SCRAPS || !loaded)
+    proc.trace.imports_in_context(usage) && (usage.totals.peak < SCRAPS || !loaded)
 }
 
 fn candidates<'a>(proc: &Proc<'a>) -> Vec<Candidate<'a>> {
@@ -78,7 +78,8 @@ fn candidates<'a>(proc: &Proc<'a>) -> Vec<Candidate<'a>> {
             .filter_map(|(_, usage)| opening_stack(proc, usage))
     };
     let main_thread_chose = stacks().any(|stack| stack.main_thread);
-    let all = proc.trace.used().map(|(ordinal, usage)| {
+    let present = proc.trace.used().filter(|(_, usage)| usage.is_present());
+    let all = present.map(|(ordinal, usage)| {
         let suspect = opening_stack(proc, usage).is_some_and(|stack| {
             let reading = &stack.reading;
             let by_default = reading.importing || main_thread_chose && !stack.main_thread;
@@ -301,11 +302,12 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
             .collect();
         proc.homes = (!case.unsure).then_some(ordinals);
     }
+    // Where exports were not recorded, any memory on a GPU that is imported from may be one.
     let imported_from: foldhash::HashSet<GpuId> = (members.iter().map(|&id| &procs[id]))
         .flat_map(|p| {
             p.trace
                 .used()
-                .filter(|(_, usage)| usage.totals.imports > 0)
+                .filter(|(_, usage)| p.trace.imports_in_unknown_way(usage))
                 .map(|(o, _)| p.gpus[&o])
         })
         .collect();
@@ -314,7 +316,8 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
         if proc.workless {
             let standing = |(ordinal, usage): (Ordinal, &Usage)| {
                 let exports = usage.totals.peak > 0 && imported_from.contains(&proc.gpus[&ordinal]);
-                let shares = exports || usage.totals.imports > 0;
+                let imports = !usage.is_present() || proc.trace.imports_in_context(usage);
+                let shares = usage.exports || exports || imports;
                 (
                     ordinal,
                     if shares {
@@ -346,7 +349,7 @@ fn stores(proc: &Proc, homes: &[Ordinal]) -> Vec<Ordinal> {
 
 /// What a GPU is to a process whose home is elsewhere.
 fn away(proc: &Proc, ordinal: Ordinal, usage: &Usage) -> Standing {
-    if is_import(proc, usage) {
+    if !usage.is_present() || is_import(proc, usage) {
         return Standing::Import;
     }
     let Some(opening) = usage.opening.as_ref().filter(|_| usage.activity() == 0) else {
@@ -356,7 +359,7 @@ fn away(proc: &Proc, ordinal: Ordinal, usage: &Usage) -> Standing {
     let others = || {
         proc.trace
             .used()
-            .filter(|&(other, _)| other != ordinal)
+            .filter(|&(other, usage)| other != ordinal && usage.is_present())
             .map(|(_, usage)| usage)
     };
     let earlier = |other: &&Usage| {

@@ -146,6 +146,10 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
             rivals.entry(seat.0).or_default().push((id, seat));
         }
     }
+    if share_a_task(procs, members, &rivals) {
+        rivals.clear();
+        members.iter().for_each(|&id| procs[id].serves = None);
+    }
     let mut seated: Vec<(ProcId, Seat)> = (rivals.into_values())
         .filter_map(|rivals| {
             rivals.into_iter().max_by_key(|&(id, _)| {
@@ -200,6 +204,34 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
             procs[id].workless |= procs[id].activity() == 0;
         }
     }
+}
+
+/// Whether a scheduler's rank is that of a task which starts several workers, who all inherit it.
+/// So it is with a batch script, and with any task whose workers number themselves in titles.
+fn share_a_task(
+    procs: &[Proc],
+    members: &[ProcId],
+    rivals: &BTreeMap<u32, Vec<(ProcId, Seat)>>,
+) -> bool {
+    let claimants = || rivals.values().flatten().map(|&(id, _)| &procs[id]);
+    let from_scheduler = |proc: &Proc| {
+        proc.trace.spawn_index.is_none()
+            && proc
+                .claim
+                .is_some_and(|claim| matches!(claim.source, Source::Slurm | Source::Mpi))
+    };
+    if rivals.values().all(|rivals| rivals.len() == 1) || !claimants().all(from_scheduler) {
+        return false;
+    }
+    let workers = unclaimed_workers(procs, members);
+    let only_task = claimants().all(|proc| {
+        proc.claim
+            .is_some_and(|claim| claim.rank == Some(0) && claim.world <= Some(1))
+    });
+    let titled = workers
+        .iter()
+        .all(|&id| !title_numbers(procs[id].trace).is_empty());
+    workers.len() > rivals.len() && (only_task || titled)
 }
 
 /// The working processes of a job that states no ranks, in the order of their start.

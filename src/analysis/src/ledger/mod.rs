@@ -1,16 +1,19 @@
 //! Who held a GPU's memory at one moment, in rows that add up to its size.
 
+mod allocator;
 mod rows;
 mod tenants;
 
-use gpuwatch_trace::{Nvml, Ordinal};
+pub(crate) use allocator::{Allocator, is_chunk};
+
+use gpuwatch_trace::{Kind, Nvml, Ordinal};
 
 use crate::findings::Scope;
-use crate::fold::{LARGEST_CONTEXT, Refused};
+use crate::fold::{LARGEST_CONTEXT, Refused, RowKey, Usage};
 use crate::holdings;
 use crate::job::ProcId;
-use crate::words::SECOND;
-use crate::{Basis, End, Ledger, LedgerRow, RowKind};
+use crate::words::{SECOND, numbered};
+use crate::{Basis, End, Holder, Ledger, LedgerRow, RowKind, Trace};
 use rows::{own_rows, row, stranger_row, tenant_row};
 use tenants::{match_entries, tenants, unseen};
 
@@ -32,6 +35,9 @@ pub(crate) struct Account {
     pub shown_total: Option<u64>,
     /// Contexts whose size is not known, and so lies in the unexplained row.
     pub unsized_contexts: u64,
+    /// The processes without a trace that NVML lists with no size. They too lie in that row.
+    pub unsized_pids: Vec<u32>,
+    pub allocator: Allocator,
     /// The other traced processes, the largest first, with their bytes.
     pub others: Vec<(ProcId, Ordinal, u64)>,
 }
@@ -106,6 +112,41 @@ fn trim(rows: &mut [LedgerRow], mut excess: u64) {
     }
 }
 
+/// The refused process's holders, without the tensors whose memory has been unmapped.
+fn holders_at(
+    trace: &Trace,
+    usage: &Usage,
+    refused: &Refused,
+    allocator: Option<Allocator>,
+) -> Vec<Holder> {
+    let backing = refused
+        .record
+        .backing
+        .iter()
+        .filter(|_| allocator.is_some_and(|allocator| allocator.unmapped > 0));
+    let unmapped: foldhash::HashMap<_, _> = backing
+        .flat_map(|backing| &backing.outside)
+        .map(|share| ((Kind::Tensor, share.site), share.bytes))
+        .collect();
+    let mapped = |&(key, bytes): &(RowKey, u64)| {
+        (
+            key,
+            bytes.saturating_sub(unmapped.get(&key).copied().unwrap_or(0)),
+        )
+    };
+    holdings::holders(trace, usage, refused.rows.iter().map(mapped))
+}
+
+/// What the driver keeps for itself of a GPU of this size. CUDA's size most often leaves it out.
+fn reserved_within(usage: &Usage, nvml: Option<&Nvml>, total: u64) -> u64 {
+    let now = nvml.and_then(|nvml| nvml.reserved_bytes.zip(nvml.total_bytes));
+    let (reserved, whole) = now.or(usage.reserved).unwrap_or_default();
+    // The two libraries differ by a few MiB on what is reserved.
+    Some(reserved.saturating_sub(whole.saturating_sub(total)))
+        .filter(|&within| within > reserved / 2)
+        .unwrap_or(0)
+}
+
 pub(crate) fn account(scope: Scope, moment: &Moment) -> Account {
     let (id, proc) = (moment.id, &scope[moment.id]);
     let now = proc.first() + moment.t;
@@ -120,13 +161,11 @@ pub(crate) fn account(scope: Scope, moment: &Moment) -> Account {
     };
     let (mut rows, mut holders, mut others, mut unsized_contexts) =
         (Vec::new(), Vec::new(), Vec::new(), 0);
+    let (usage, mut allocator) = (&proc.trace.gpus[&moment.ordinal], None);
     if let Some(refused) = moment.refused {
-        holders = holdings::holders(
-            proc.trace,
-            &proc.trace.gpus[&moment.ordinal],
-            refused.rows.iter().copied(),
-        );
-        rows = own_rows(scope, id, refused, &holders);
+        allocator = Allocator::at(proc.trace, usage, refused);
+        holders = holders_at(proc.trace, usage, refused, allocator);
+        rows = own_rows(scope, id, refused, &holders, allocator);
     }
     if let Some(own) = tenants.iter().find(|tenant| tenant.id == id) {
         let context = unseen(
@@ -160,15 +199,18 @@ pub(crate) fn account(scope: Scope, moment: &Moment) -> Account {
     let own = rows.len();
     for tenant in tenants.iter().filter(|tenant| tenant.id != id) {
         let row = tenant_row(scope, tenant, id, now);
-        unsized_contexts += u64::from(row.context_bytes.is_none() && tenant.entry.is_none());
+        let sized = tenant.entry.is_some_and(|(entry, _)| entry.bytes.is_some());
+        unsized_contexts += u64::from(row.context_bytes.is_none() && !sized);
         others.push((tenant.id, tenant.ordinal, row.bytes));
         rows.push(row);
     }
-    rows.extend(
-        strangers
-            .iter()
-            .map(|entry| stranger_row(scope, id, entry, own_pids, now)),
-    );
+    let mut unsized_pids = Vec::new();
+    for entry in strangers {
+        match entry.bytes {
+            Some(bytes) => rows.push(stranger_row(scope, id, (entry, bytes), own_pids, now)),
+            None => unsized_pids.push(entry.pid),
+        }
+    }
     rows[own..].sort_by_key(|row| {
         (
             row.kind,
@@ -180,6 +222,18 @@ pub(crate) fn account(scope: Scope, moment: &Moment) -> Account {
     others.sort_by_key(|other| std::cmp::Reverse(other.2));
 
     let (total, free, shown_total) = size(scope, moment);
+    let reserved = total
+        .map(|total| reserved_within(usage, moment.nvml, total))
+        .filter(|&bytes| bytes > 0);
+    rows.extend(reserved.map(|bytes| {
+        row(
+            RowKind::Reserved,
+            "",
+            "reserved by the driver",
+            bytes,
+            Basis::Measured,
+        )
+    }));
     rows.extend(free.map(|free| row(RowKind::Free, "", "free", free, Basis::Measured)));
     let sum = rows
         .iter()
@@ -188,9 +242,16 @@ pub(crate) fn account(scope: Scope, moment: &Moment) -> Account {
         Some(total) if sum > total => trim(&mut rows, sum - total),
         Some(total) if sum < total => {
             let what = match (free, list) {
-                (None, _) => "free or unexplained",
-                (_, None) => "unexplained (no NVML: contexts, other jobs)",
-                _ => "unexplained",
+                (None, _) => "free or unexplained".into(),
+                (_, None) => "unexplained (no NVML: contexts, other jobs)".into(),
+                _ if !unsized_pids.is_empty() => format!(
+                    "unexplained (NVML gives no size for {})",
+                    numbered("pid", unsized_pids.iter().copied())
+                ),
+                _ if unsized_contexts > 0 => {
+                    "unexplained (contexts that NVML gives no size for)".into()
+                }
+                _ => String::from("unexplained"),
             };
             let place = rows.len() - usize::from(free.is_some());
             rows.insert(
@@ -219,6 +280,8 @@ pub(crate) fn account(scope: Scope, moment: &Moment) -> Account {
         free,
         shown_total,
         unsized_contexts,
+        unsized_pids,
+        allocator: allocator.unwrap_or_default(),
         others,
     }
 }

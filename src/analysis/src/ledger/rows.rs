@@ -2,6 +2,7 @@
 
 use gpuwatch_trace::{Kind, NvmlProcess};
 
+use super::Allocator;
 use super::tenants::{Tenant, held, unseen};
 use crate::findings::Scope;
 use crate::fold::Refused;
@@ -39,11 +40,19 @@ pub(super) fn row(
     }
 }
 
+fn has_python(holder: &Holder) -> bool {
+    holder
+        .stack
+        .as_ref()
+        .is_some_and(|stack| !stack.python.is_empty())
+}
+
 pub(super) fn own_rows(
     scope: Scope,
     id: ProcId,
     refused: &Refused,
     holders: &[Holder],
+    allocator: Option<Allocator>,
 ) -> Vec<LedgerRow> {
     let owner = scope.name(id);
     let mut rows = Vec::new();
@@ -91,45 +100,47 @@ pub(super) fn own_rows(
             .and_then(|stack| stack.library())
             .unwrap_or("");
         match libraries.iter_mut().find(|known| known.0 == name) {
-            Some(known) => known.1 += holder.bytes,
+            Some(known) => {
+                known.1 += holder.bytes;
+                // A library's own threads say nothing of the line that set them to work.
+                if !has_python(known.2) && has_python(holder) {
+                    known.2 = holder;
+                }
+            }
             None => libraries.push((name, holder.bytes, holder)),
         }
     }
-    let tensors = totals.tensors.as_ref();
-    let allocated = refused
-        .record
-        .allocated
-        .or(tensors.map(|tensors| tensors.allocated));
     let mut rest = resident;
-    if let Some(allocated) =
-        allocated.filter(|_| tensors.is_some() || refused.record.kind == Kind::Tensor)
-    {
+    if let Some(allocator) = allocator {
+        let tensors = holders.iter().filter(|holder| holder.kind == Kind::Tensor);
         lines(
             RowKind::Tensors,
             "tensors",
-            allocated,
-            holders.iter().filter(|h| h.kind == Kind::Tensor).collect(),
+            allocator.tensors,
+            tensors.collect(),
         );
-        // The allocator does not report when it empties its cache, so the driver's count bounds it.
-        let others: u64 = libraries.iter().map(|library| library.1).sum();
-        let told = refused
-            .record
-            .reserved
-            .or(tensors.map(|tensors| tensors.reserved))
-            .unwrap_or(allocated);
-        let reserved = if refused.record.kind == Kind::Tensor {
-            told
-        } else {
-            told.min(resident.saturating_sub(others))
-        };
-        rows.push(row(
-            RowKind::Cache,
-            &owner,
-            "unused cache",
-            reserved.saturating_sub(allocated),
-            Basis::Measured,
-        ));
-        rest = resident.saturating_sub(reserved.max(allocated));
+        let parts = [
+            (
+                RowKind::Allocations,
+                "taken so far for this request",
+                allocator.pending,
+            ),
+            (RowKind::Cache, "unused cache", allocator.cache),
+            (
+                RowKind::Cache,
+                "unused in CUDA graphs' pools",
+                allocator.graph_cache,
+            ),
+            (
+                RowKind::Cache,
+                "unused in pluggable pools",
+                allocator.pluggable_cache,
+            ),
+        ];
+        rows.extend(
+            parts.map(|(kind, what, bytes)| row(kind, &owner, what, bytes, Basis::Measured)),
+        );
+        rest = resident.saturating_sub(allocator.total());
     } else {
         let exe = scope[id].trace.header.exe.as_deref().map(words::file_name);
         let is_own =
@@ -254,7 +265,7 @@ pub(super) fn tenant_row(scope: Scope, tenant: &Tenant, refused_id: ProcId, now:
 pub(super) fn stranger_row(
     scope: Scope,
     id: ProcId,
-    entry: &NvmlProcess,
+    (entry, bytes): (&NvmlProcess, u64),
     own_pids: bool,
     now: u64,
 ) -> LedgerRow {
@@ -295,12 +306,6 @@ pub(super) fn stranger_row(
         pid: Some(entry.pid),
         command,
         age_seconds: born.map(|born| now.saturating_sub(born) / SECOND),
-        ..row(
-            kind,
-            &owner,
-            what,
-            entry.bytes.unwrap_or(0),
-            Basis::Measured,
-        )
+        ..row(kind, &owner, what, bytes, Basis::Measured)
     }
 }

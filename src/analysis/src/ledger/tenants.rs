@@ -103,7 +103,9 @@ pub(super) fn match_entries<'a>(
         tenant.entry = place.map(|place| (left.remove(place), Basis::Measured));
     }
     // The rest are matched by size, the closest pairs first. Each process that was surely there
-    // takes an entry whatever its size, so that none is called an outsider.
+    // takes an entry whatever its size, so that none is called an outsider. But a list in a
+    // container's own pids leaves out the processes of other containers.
+    let lists_all = !own_pids || namespace(id) == Some(HOST_PID_NAMESPACE);
     let mut pairs = Vec::new();
     for (place, tenant) in tenants
         .iter()
@@ -114,7 +116,7 @@ pub(super) fn match_entries<'a>(
         for entry in &left {
             let bytes = entry.bytes.unwrap_or(expected);
             let plausible = (tenant.held..=tenant.held + LARGEST_CONTEXT).contains(&bytes);
-            if tenant.certain || plausible {
+            if tenant.certain && lists_all || plausible && (lists_all || entry.local.is_none()) {
                 pairs.push((
                     !entry.compute,
                     !tenant.certain,
@@ -135,9 +137,7 @@ pub(super) fn match_entries<'a>(
             tenants[place].entry = Some((left.remove(found), Basis::Inferred));
         }
     }
-    tenants.retain(|tenant| {
-        tenant.entry.is_some() || tenant.id == id || tenant.certain && !by_pid(tenant.id)
-    });
+    tenants.retain(|tenant| tenant.entry.is_some() || tenant.id == id || tenant.certain);
     (left, own_pids)
 }
 

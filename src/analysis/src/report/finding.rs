@@ -19,7 +19,7 @@ output! {
         pub ranks: Vec<u32>,
         /// Their process ids, ascending.
         pub pids: Vec<u32>,
-        /// What the fault costs, or the refused request.
+        /// What the fault costs, or the refused request; null if its size is not known.
         pub bytes: Option<u64>,
         /// The user's line.
         pub site: Option<Site>,
@@ -89,7 +89,7 @@ output! {
     pub struct LedgerRow {
         /// What sort of part it is.
         pub kind: RowKind,
-        /// Whose it is, such as "rank 0"; empty for free and unexplained memory.
+        /// Whose it is, such as "rank 0"; empty for free, reserved and unexplained memory.
         pub owner: String,
         /// What it is, such as "tensors" or "NCCL"; for an outsider, its command.
         pub what: String,
@@ -177,6 +177,7 @@ words! {
         Growth = "growth",
         CacheStarvesLibrary = "cache-starves-library",
         Fragmentation = "fragmentation",
+        GraphPools = "graph-pools",
         RetainedActivations = "retained-activations",
         WorkingSet = "working-set",
         Overcommit = "overcommit",
@@ -203,6 +204,8 @@ words! {
         JobProcess = "job-process",
         /// A process outside the job.
         OutsideProcess = "outside-process",
+        /// What the driver keeps for itself, where the GPU's size includes that.
+        Reserved = "reserved",
         /// What no other row accounts for.
         Unexplained = "unexplained",
         /// Free memory.
@@ -234,6 +237,7 @@ impl FindingId {
                 Growth,
                 CacheStarvesLibrary,
                 Fragmentation,
+                GraphPools,
                 RetainedActivations,
                 WorkingSet,
                 Unknown,

@@ -133,6 +133,11 @@ output! {
         pub nvml: bool,
         /// Whether every rank left a trace, every line was read and recording missed nothing.
         pub complete: bool,
+        /// Whether every refusal would have been seen: all the memory came through PyTorch's
+        /// caching allocator, or through libraries that keep no pool of their own.
+        pub sees_refusals: bool,
+        /// The allocators in the job that are known to refuse without asking the driver.
+        pub unseen_allocators: Vec<String>,
         /// What was not seen, one sentence for each gap.
         pub gaps: Vec<String>,
     }

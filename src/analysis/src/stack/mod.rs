@@ -1,8 +1,10 @@
 //! Frames, stacks, and the place in the user's code that stands for a stack.
 
+mod generated;
 mod reading;
 
-pub(crate) use reading::{PYTORCH, Reading};
+pub(crate) use generated::is_generated;
+pub(crate) use reading::{NCCL, PYTORCH, Reading};
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,6 +29,9 @@ output! {
         /// The call's address in it, as `addr2line` takes it.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub offset: Option<u64>,
+        /// Whether a compiler wrote the file.
+        #[serde(skip)]
+        pub(crate) generated: bool,
     }
 
     /// The stack of one call.
@@ -44,6 +49,11 @@ output! {
         pub grad: Option<bool>,
         /// Whether outer frames were left out.
         pub truncated: bool,
+        #[serde(skip)]
+        pub(crate) autograd_thread: bool,
+        /// Whether the process was capturing a CUDA graph.
+        #[serde(skip)]
+        pub(crate) capturing: bool,
         #[serde(skip)]
         pub(crate) reading: Reading,
     }

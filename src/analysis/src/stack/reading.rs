@@ -22,12 +22,21 @@ pub(crate) struct Reading {
     pub backward: bool,
     /// The framework is copying a tensor, or making ready to copy between GPUs.
     pub copying: bool,
+    /// The call came through PyTorch's caching allocator, though another library may have made it.
+    pub caching_allocator: bool,
+    /// What that allocator takes here goes into a CUDA graph's private pool.
+    pub graph_pool: bool,
+    /// NCCL is making a communicator.
+    pub new_communicator: bool,
+    /// The collective is a send or a receive.
+    pub point_to_point: bool,
     /// The library that asked the driver.
     pub library: Option<String>,
 }
 
 /// The name that [`Stack::library`] gives PyTorch's own allocator.
 pub(crate) const PYTORCH: &str = "PyTorch";
+pub(crate) const NCCL: &str = "NCCL";
 
 /// Whose a Python frame is, the likeliest to be the user's first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -82,7 +91,7 @@ const COLLECTIVE_PACKAGES: &[&str] = &[
 
 const LIBRARIES: &[(&str, &str)] = &[
     ("libc10_cuda", PYTORCH),
-    ("libnccl", "NCCL"),
+    ("libnccl", NCCL),
     ("libcublas", "cuBLAS"),
     ("libcudnn", "cuDNN"),
     ("libcufft", "cuFFT"),
@@ -126,7 +135,9 @@ impl Frame {
     fn owner(&self) -> Owner {
         let file = self.path();
         let in_torch = file.rsplit_once("/torch/");
-        if matches!(file, "<string>" | "<stdin>") {
+        if self.generated {
+            Owner::Framework
+        } else if matches!(file, "<string>" | "<stdin>") {
             Owner::Inline
         } else if file.starts_with("<ipython") || file.starts_with("<python-input") {
             Owner::User
@@ -140,9 +151,7 @@ impl Frame {
             }
         } else if contains_any(file, &["/lib/python3", "/lib64/python3"]) {
             Owner::Interpreter
-        } else if file.contains("/torchinductor_")
-            || in_torch.is_some_and(|(_, rest)| starts_with_any(rest, TORCH_PARTS))
-        {
+        } else if in_torch.is_some_and(|(_, rest)| starts_with_any(rest, TORCH_PARTS)) {
             Owner::Framework
         } else if self.in_known_loader() || contains_any(file, COLLECTIVE_PACKAGES) {
             // Packages are also installed in folders that are not called `site-packages`.
@@ -244,7 +253,8 @@ impl Stack {
                     frame.name().ends_with("worker_loop")
                         && contains_any(frame.path(), &["/data/", "/grain/"])
                 }),
-            backward: thread.starts_with("pt_autograd")
+            backward: self.autograd_thread
+                || thread.starts_with("pt_autograd")
                 || python(&|frame| {
                     frame.path().contains("torch/autograd/")
                         && matches!(frame.name(), "backward" | "grad" | "_engine_run_backward")
@@ -257,6 +267,14 @@ impl Stack {
                 "fabric_access",
             ]) || python(&|frame| {
                 frame.name().ends_with("_state_dict") && frame.name().contains("load")
+            }),
+            caching_allocator: library("libc10_cuda"),
+            // Inductor's warm-up fills its graphs' pool before any capture.
+            graph_pool: self.capturing
+                || python(&|frame| frame.path().ends_with("_inductor/cudagraph_trees.py")),
+            new_communicator: symbol(&["ncclCommInit", "ncclCommSplit"]),
+            point_to_point: python(&|frame| {
+                frame.is_collective() && contains_any(frame.name(), &["send", "recv"])
             }),
             library: self.asking_library(),
         };
@@ -278,7 +296,7 @@ impl Stack {
             .as_deref()
             .is_some_and(|function| function.starts_with("nccl"))
         {
-            return Some("NCCL".into());
+            return Some(NCCL.into());
         }
         let known = LIBRARIES
             .iter()

@@ -1,6 +1,6 @@
 //! Hooks on memory that belongs to a context: device blocks, pinned blocks and IPC imports.
 
-use gpuwatch_trace::Kind;
+use gpuwatch_trace::{Kind, ShareWay};
 
 use super::{Outcome, Pointer, on_release, on_success, on_use};
 use crate::driver;
@@ -87,8 +87,13 @@ pub fn free(space: Space, key: u64) -> impl FnOnce(Outcome) {
     on_release(move |call| call.freed(space, key, block))
 }
 
+pub fn export() -> impl FnOnce(Outcome) {
+    on_success(|call| call.shared(ShareWay::Export))
+}
+
 pub fn import(out: Pointer<u64>) -> impl FnOnce(Outcome) {
     on_success(move |call| {
+        call.shared(ShareWay::OpenIpc);
         let address = out.result(call.status);
         // Opening a handle again gives the same mapping, and one more reference to it.
         if !address.is_some_and(|address| call.recorder.share_import(address)) {

@@ -4,12 +4,14 @@
 //! closure that runs after it. Both run with panics contained and `errno` saved.
 
 mod arrays;
+mod captures;
 mod contexts;
 mod launches;
 mod lookup;
 mod memory;
 mod pools;
 pub mod process;
+mod refusals;
 mod table;
 mod torch;
 mod virtual_memory;
@@ -25,6 +27,7 @@ use crate::recorder::{self, Call, contain};
 use crate::system::SavedErrno;
 use crate::system::thread::Thread;
 use launches::Launch;
+use refusals::OnlyRefusals;
 
 /// How many different functions of one name can be wrapped at once: the driver's, and that of
 /// another interposer.
@@ -91,7 +94,8 @@ pub struct Outcome {
     status: Status,
 }
 
-/// What a line of the table gives: the closure to run after the real call, or [`Launch`].
+/// What a line of the table gives: the closure to run after the real call, [`Launch`] or
+/// [`OnlyRefusals`].
 trait Handler: Sized {
     /// Makes the handler, and runs it around the real call.
     ///

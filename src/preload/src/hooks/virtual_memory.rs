@@ -1,6 +1,6 @@
-//! Hooks on virtual memory management. Reserved addresses are not memory, and are not hooked.
+//! Hooks on virtual memory management. Reserved addresses are not memory, and are not counted.
 
-use gpuwatch_trace::Kind;
+use gpuwatch_trace::{Kind, ShareWay};
 
 use super::{Outcome, Pointer, on_release, on_success, on_use};
 use crate::driver::{self, Placement};
@@ -41,8 +41,15 @@ pub fn import(out: Pointer<u64>) -> impl FnOnce(Outcome) {
     on_success(move |call| {
         if let Some(handle) = out.result(call.status) {
             lock(&call.recorder.mappings).created(handle, true);
+            call.shared(ShareWay::ImportHandle);
         }
     })
+}
+
+/// Nothing at its import tells a multicast object from memory, but it is used as one before it is
+/// mapped.
+pub fn use_as_multicast(handle: u64) -> impl FnOnce(Outcome) {
+    on_success(move |call| lock(&call.recorder.mappings).mark_as_multicast(handle))
 }
 
 pub fn map(address: u64, bytes: u64, handle: u64) -> impl FnOnce(Outcome) {
@@ -50,8 +57,7 @@ pub fn map(address: u64, bytes: u64, handle: u64) -> impl FnOnce(Outcome) {
         // An import's size is not known until it is mapped.
         let first_of_import = lock(&call.recorder.mappings).mapped(address, bytes, handle);
         if first_of_import.is_some() {
-            let gpu = driver::placement_of(handle)
-                .map_or_else(|| Some(call.current_context()?.gpu), Placement::gpu);
+            let gpu = driver::placement_of(handle).and_then(Placement::gpu);
             call.requested(
                 Request {
                     kind: Kind::Imported,

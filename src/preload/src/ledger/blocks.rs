@@ -69,9 +69,24 @@ impl Blocks {
         prefetch(self.recent.as_ptr().wrapping_add(slot_of(key)));
     }
 
-    pub fn contains(&self, key: u64) -> bool {
-        let recent = self.recent.get(slot_of(key));
-        recent.is_some_and(|slot| slot.0 == key && key != 0) || self.older.contains_key(&key)
+    pub fn get(&self, key: u64) -> Option<Block> {
+        let recent = self
+            .recent
+            .get(slot_of(key))
+            .filter(|slot| slot.0 == key && key != 0);
+        recent
+            .map(|slot| slot.1)
+            .or_else(|| self.older.get(&key).copied())
+    }
+
+    /// The slots that [`Self::iter`] has to go through.
+    pub fn extent(&self) -> usize {
+        self.recent.len() + self.older.capacity()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, Block)> {
+        let recent = self.recent.iter().copied().filter(|slot| slot.0 != 0);
+        recent.chain(self.older.iter().map(|(&key, &block)| (key, block)))
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(Block) -> bool) {

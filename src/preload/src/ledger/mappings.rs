@@ -11,7 +11,7 @@ pub type Key = u64;
 
 #[derive(Clone, Copy)]
 pub struct Mapping {
-    address: u64,
+    pub address: u64,
     bytes: u64,
     pub key: Key,
 }
@@ -19,7 +19,7 @@ pub struct Mapping {
 struct Piece {
     /// Handles and mappings.
     references: u64,
-    /// An import that has not been mapped yet.
+    /// An import of memory that has not been mapped yet.
     size_unknown: bool,
 }
 
@@ -65,6 +65,23 @@ impl Mappings {
         let piece = self.pieces.get_mut(&key)?;
         piece.references += 1;
         std::mem::take(&mut piece.size_unknown).then_some(key)
+    }
+
+    /// A handle has turned out to be a multicast object's, which is no memory of anyone's.
+    pub fn mark_as_multicast(&mut self, handle: u64) {
+        if let Some(piece) =
+            (self.handles.get(&handle)).and_then(|(key, _)| self.pieces.get_mut(key))
+        {
+            piece.size_unknown = false;
+        }
+    }
+
+    /// `None` if the heap has no room for the list.
+    pub fn all(&self) -> Option<Vec<Mapping>> {
+        let mut all = Vec::new();
+        all.try_reserve_exact(self.by_address.len()).ok()?;
+        all.extend(self.by_address.values());
+        Some(all)
     }
 
     /// A further handle to whatever is mapped at `address`.

@@ -1,6 +1,7 @@
 //! The ledger: every live block, and totals by GPU, kind and call site. Each allocation and free
 //! takes constant time. It does no I/O and knows no clock.
 
+mod backing;
 mod blocks;
 pub mod mappings;
 mod report;
@@ -263,7 +264,7 @@ impl Ledger {
     }
 
     pub fn has(&self, space: Space, key: u64) -> bool {
-        self.blocks[space as usize].contains(key)
+        self.blocks[space as usize].get(key).is_some()
     }
 
     pub fn put_back(&mut self, space: Space, key: u64, block: Block) {

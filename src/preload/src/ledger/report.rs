@@ -62,6 +62,7 @@ impl Ledger {
             site_live,
             allocations,
             frees,
+            launches: 0,
         }
     }
 

@@ -39,14 +39,23 @@ impl Call {
         } else {
             &budgets.large_unwinds
         };
-        // Pool blocks come at the rate of tensors, and are the framework's own.
-        let unwind = has_line || request.kind != Kind::Pool && unwinds.take();
+        let unwind = has_line
+            || match request.kind {
+                // These come at the rate of tensors, and are the framework's own.
+                Kind::Pool => false,
+                // NCCL's buffers must be told from PyTorch's chunks, of which there are thousands.
+                Kind::Virtual => true,
+                _ => unwinds.take(),
+            };
         let native = if unwind { native::unwind() } else { Vec::new() };
-        let label = if has_line {
+        let mut label = if has_line {
             self.thread.fresh_label()
         } else {
             self.thread.label()
         };
+        if self.recorder.captures.any() {
+            label = label.while_capturing();
+        }
         if has_line && label.main {
             self.recorder.notice_environment(None);
         }
@@ -56,7 +65,10 @@ impl Call {
         let block = row.map(|row| Block { bytes, row, owner });
         let block = books.enter(self.recorder, space, key, block, from_python);
         if let Some(block) = block.filter(|_| has_line) {
-            books.write_block(self.recorder, block, Record::Alloc);
+            let launches = self.recorder.launches.total();
+            books.write_block(self.recorder, block, |line| {
+                Record::Alloc(gpuwatch_trace::Block { launches, ..line })
+            });
         }
         self.recorder.settle(books);
     }

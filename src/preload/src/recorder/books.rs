@@ -113,7 +113,7 @@ impl Books {
         &mut self,
         recorder: &Recorder,
         block: Block,
-        record: fn(gpuwatch_trace::Block) -> Record,
+        record: impl FnOnce(gpuwatch_trace::Block) -> Record,
     ) {
         self.write_held(recorder, Tier::Event);
         if recorder.journal.push(

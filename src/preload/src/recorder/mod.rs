@@ -8,6 +8,7 @@
 mod blocks;
 mod books;
 mod call_sites;
+mod captures;
 mod children;
 mod contexts;
 mod familiar;
@@ -16,6 +17,7 @@ mod launches;
 mod lifetime;
 mod process;
 mod refusals;
+mod shares;
 mod surveyor;
 mod tensors;
 mod thread_contexts;
@@ -25,7 +27,7 @@ mod writer;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use gpuwatch_trace::{Failure, Gap, Micros, Note, Ordinal, Process, Record};
+use gpuwatch_trace::{Failure, Gap, Micros, Note, Ordinal, Process, Record, ShareWay};
 
 use crate::budget::Budget;
 use crate::config::Config;
@@ -112,6 +114,9 @@ pub struct Recorder {
     pub mappings: Mutex<Mappings>,
     /// Each known pool's GPU; `None` for a pool of host memory.
     pub pools: Mutex<Map<Handle, Option<Ordinal>>>,
+    pub captures: captures::Captures,
+    /// The ways, GPUs and stacks' fingerprints that have a `share` line.
+    shares: Mutex<Vec<(ShareWay, Option<Ordinal>, u64)>>,
 
     life: process::Life,
     pub children: children::Children,
@@ -146,6 +151,8 @@ impl Recorder {
             launches: launches::Counts::new(),
             mappings: Mutex::default(),
             pools: Mutex::default(),
+            captures: captures::Captures::default(),
+            shares: Mutex::default(),
             life: process::Life::new(first_line),
             children: children::Children::new(),
             surveyor: surveyor::Surveyor::default(),
@@ -252,7 +259,8 @@ pub struct Call {
 }
 
 impl Call {
-    /// Whether the call succeeded. A failure gets a line, once for each call and result.
+    /// Whether the call succeeded. A failure for lack of memory is a refusal. Any other gets a
+    /// line, once for each call and result.
     #[inline]
     pub fn succeeded(&self) -> bool {
         self.status == driver::SUCCESS || {
@@ -274,7 +282,9 @@ impl Call {
 
     #[cold]
     fn note_failure(&self) {
-        if self.is_new_failure() {
+        if self.status == driver::OUT_OF_MEMORY {
+            self.refused_without_size();
+        } else if self.is_new_failure() {
             let (site, t) = (self.rare_site(), self.recorder.now());
             let failure = Failure {
                 t,

@@ -102,6 +102,9 @@ impl Call {
         for gpu in 0..init.device_count.unwrap_or(0).min(MOST_GPUS as u32) {
             recorder.describe(gpu);
         }
+        if self.status == driver::OUT_OF_MEMORY {
+            self.refused_without_size();
+        }
         recorder.flush(&recorder.budgets.event_waits);
     }
 }

@@ -10,6 +10,21 @@ use crate::stack::{Rarity, python};
 use crate::system::{host, lock, procfs};
 
 impl Call {
+    /// The call states no size, and the driver lacked memory of its own to carry it out.
+    #[cold]
+    pub fn refused_without_size(&self) {
+        let gpu = self.current_context().map(|context| context.gpu);
+        self.refused(
+            Request {
+                kind: Kind::Driver,
+                gpu,
+                bytes: 0,
+                owner: None,
+            },
+            None,
+        );
+    }
+
     /// `torch` is what PyTorch's allocator has allocated and reserved, if the error is its own.
     #[cold]
     pub fn refused(&self, request: Request, torch: Option<(u64, u64)>) {
@@ -44,8 +59,13 @@ impl Call {
             pool_reserved: gpu
                 .filter(|_| uses_pools)
                 .and_then(|gpu| recorder.pool_reserved(gpu)),
+            backing: gpu.and_then(|gpu| {
+                let mappings = lock(&recorder.mappings).all()?;
+                recorder.books().ledger.backing(gpu, &mappings)
+            }),
             ..Refusal::default()
         };
+        recorder.books().tensors.watch_for_grant(&refusal);
         let budget = if kind == Kind::Tensor {
             &recorder.budgets.errors
         } else {

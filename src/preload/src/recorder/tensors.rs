@@ -4,10 +4,11 @@
 //! and its branch predictor. A batch pays for that once. Whoever reads or changes the ledger
 //! empties the queue first, so the order of events and every total stay as they would be.
 
-use gpuwatch_trace::{Kind, Ordinal};
+use gpuwatch_trace::{Granted, Kind, Micros, Ordinal, Record, Refusal};
 
 use super::books::Books;
 use super::{Call, Recorder};
+use crate::journal::Tier;
 use crate::ledger::{Block, Release, Reported, RowId, Space};
 use crate::stack;
 use crate::system::hot::rarely;
@@ -75,6 +76,18 @@ pub struct Queue {
     room: usize,
     /// What the ledger has yet to hear of the latest tensor's GPU, which it lists.
     totals: Reported,
+    /// The time, thread and GPU of a refused `cuMemCreate`, until PyTorch's next report.
+    refused: Option<(Micros, u32, Option<Ordinal>)>,
+}
+
+impl Queue {
+    /// Sends the next report past the queue, to see whether it is what the refusal was about.
+    /// The queue must be empty.
+    pub fn watch_for_grant(&mut self, refusal: &Refusal) {
+        self.refused =
+            (refusal.kind == Kind::Virtual).then_some((refusal.t, refusal.tid, refusal.gpu));
+        self.room = 0;
+    }
 }
 
 impl Default for Queue {
@@ -84,6 +97,7 @@ impl Default for Queue {
             length: 0,
             room: 0,
             totals: Reported::none(0),
+            refused: None,
         }
     }
 }
@@ -114,8 +128,11 @@ impl Recorder {
 impl Call {
     /// Enters a tensor in the ledger, after those in the queue.
     pub fn tensor(&self, gpu: Ordinal, report: Report) {
-        let (recorder, label, address) = (self.recorder, self.thread.label(), report.address);
+        let (recorder, mut label, address) = (self.recorder, self.thread.label(), report.address);
         let mut books = if report.bytes > 0 {
+            if stack::is_unnamed_autograd(&label) {
+                label = self.thread.mark_as_autograd();
+            }
             let outline = outline(&label, gpu);
             let (mut books, row, from_python) = self.row(&label, &[], Kind::Tensor, Some(gpu));
             if let Some(row) = row {
@@ -135,6 +152,20 @@ impl Call {
         books.tensors.totals.add(report.allocated, report.reserved);
         books.enter_totals(gpu);
         books.after_event(recorder, false);
+        if let Some((refused_at, tid, refused_on)) = books.tensors.refused.take()
+            && (tid, refused_on) == (label.tid, Some(gpu))
+            && let Ok(bytes @ 1..) = u64::try_from(report.bytes)
+        {
+            let granted = Granted {
+                t: recorder.now(),
+                gpu,
+                refused_at,
+                bytes,
+            };
+            recorder
+                .journal
+                .push(Tier::History, &Record::Granted(granted));
+        }
 
         let room = BATCH.min(books.events_until_sample().saturating_sub(1) as usize);
         let queue = &mut books.tensors;

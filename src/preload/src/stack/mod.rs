@@ -21,6 +21,8 @@ pub struct Stack {
     pub thread: Option<String>,
     pub main: bool,
     pub grad: Option<bool>,
+    pub autograd: bool,
+    pub capturing: bool,
 }
 
 #[unsafe(link_section = ".hot_data")]
@@ -41,6 +43,16 @@ fn grad_mode() -> Option<bool> {
             .function::<unsafe extern "C" fn() -> bool>()
             .map(|is_enabled| is_enabled())
     }
+}
+
+/// Whether a thread that is making a tensor is one of autograd's, which have no name before
+/// PyTorch 2.3. In a Python program, they do so with no Python running and with gradients off.
+pub fn is_unnamed_autograd(label: &Label) -> bool {
+    !label.main
+        && !label.autograd
+        && python::outline().is_none()
+        && grad_mode() != Some(true)
+        && python::describe().is_some_and(|python| python.stacks)
 }
 
 #[inline(always)]
@@ -79,6 +91,8 @@ impl Stack {
             thread: label.name(),
             main: label.main,
             grad: grad_mode(),
+            autograd: label.autograd,
+            capturing: label.capturing,
         }
     }
 }

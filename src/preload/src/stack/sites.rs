@@ -68,6 +68,8 @@ impl Sites {
             &stack.thread,
             stack.main,
             stack.grad,
+            stack.autograd,
+            stack.capturing,
         ));
         if let Some(&id) = self.sites.get(&key) {
             return Some(id);
@@ -105,17 +107,17 @@ impl Sites {
         );
         let id = self.sites.len() as SiteId;
         self.sites.insert(key, id);
-        let (thread, main, grad, truncated) =
-            (stack.thread, stack.main, stack.grad, stack.python.truncated);
         write(Record::Site(Site {
             t,
             id,
             python,
             native,
-            thread,
-            main,
-            grad,
-            truncated,
+            thread: stack.thread,
+            main: stack.main,
+            grad: stack.grad,
+            truncated: stack.python.truncated,
+            autograd: stack.autograd,
+            capturing: stack.capturing,
         }));
         Some(id)
     }

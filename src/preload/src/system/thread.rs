@@ -29,6 +29,8 @@ pub struct Label {
     pub tid: u32,
     pub main: bool,
     pub autograd: bool,
+    /// Set only in a copy, for a request that is made while a graph is captured.
+    pub capturing: bool,
     /// Equal for threads that are alike as call sites.
     pub key: u64,
     name: [u8; 16],
@@ -38,11 +40,20 @@ const UNLABELLED: Label = Label {
     tid: 0,
     main: false,
     autograd: false,
+    capturing: false,
     key: 0,
     name: [0; 16],
 };
 
 impl Label {
+    pub fn while_capturing(self) -> Self {
+        Self {
+            capturing: true,
+            key: self.key ^ 1 << 63,
+            ..self
+        }
+    }
+
     pub fn name(&self) -> Option<String> {
         let name = CStr::from_bytes_until_nul(&self.name).ok()?;
         (!name.is_empty()).then(|| name.to_string_lossy().into_owned())
@@ -147,15 +158,27 @@ impl Thread {
         unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
         let (tid, bits) = (super::tid(), u128::from_ne_bytes(name));
         let main = tid == super::pid();
-        let key = mix(bits as u64, (bits >> 64) as u64) ^ u64::from(main);
+        let autograd = self.label.get().autograd || name.starts_with(b"pt_autograd");
+        let key =
+            mix(bits as u64, (bits >> 64) as u64) ^ u64::from(main) ^ u64::from(autograd) << 62;
         self.label.set(Label {
             tid,
             main,
-            autograd: name.starts_with(b"pt_autograd"),
+            autograd,
+            capturing: false,
             key,
             name,
         });
         self.label.get()
+    }
+
+    /// For a thread of autograd's that its name does not give away.
+    pub fn mark_as_autograd(&self) -> Label {
+        self.label.set(Label {
+            autograd: true,
+            ..self.label.get()
+        });
+        self.fresh_label()
     }
 
     /// The thread that forked is a new thread in a new process.

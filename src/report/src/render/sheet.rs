@@ -17,8 +17,12 @@ pub enum Calm {
     Accepted,
     NoGpu,
     FailedWithGaps,
+    /// An allocator in the job may have refused it memory without asking the driver.
+    FailedOutOfSight,
     Failed,
     Gaps,
+    /// The job is known to use such an allocator.
+    OutOfSight,
     EndUnknown,
     Running,
     Finished,
@@ -31,8 +35,14 @@ impl Calm {
             _ if gate::has_accepted(report) => Self::Accepted,
             _ if report.gpus.iter().all(|gpu| !gpu.used) => Self::NoGpu,
             (Outcome::Failed, false) => Self::FailedWithGaps,
+            (Outcome::Failed, true) if !report.coverage.sees_refusals => Self::FailedOutOfSight,
             (Outcome::Failed, true) => Self::Failed,
             (_, false) => Self::Gaps,
+            (Outcome::Running | Outcome::Finished, true)
+                if !report.coverage.unseen_allocators.is_empty() =>
+            {
+                Self::OutOfSight
+            }
             (Outcome::Unknown, true) => Self::EndUnknown,
             (Outcome::Running, true) => Self::Running,
             (Outcome::Finished, true) => Self::Finished,
@@ -53,6 +63,12 @@ pub fn headline(report: &Report) -> String {
         Some(Calm::Accepted) => "Each problem found is accepted by --allow",
         Some(Calm::NoGpu) => "No traced process opened a context on a GPU",
         Some(Calm::FailedWithGaps) => "The job failed, and the traces have gaps that may hide why",
+        Some(Calm::FailedOutOfSight) => {
+            "The job failed, and its own allocator may have refused it memory unseen"
+        }
+        Some(Calm::OutOfSight) => {
+            "Nothing found in the driver's calls; the job's own allocator is out of sight"
+        }
         Some(Calm::Failed) => "The job failed, but no problem with its memory was found",
         Some(Calm::Gaps | Calm::EndUnknown) => "No problem found in the part that was recorded",
         Some(Calm::Running) if report.hang.is_some() => {

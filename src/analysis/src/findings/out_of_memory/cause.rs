@@ -7,10 +7,11 @@ use gpuwatch_trace::{Kind, Ordinal};
 use super::checkpoint::{Loaded, loaded};
 use crate::findings::Scope;
 use crate::fold::Refused;
-use crate::growth::{Climb, climbs};
+use crate::growth::{Climb, Shape, climbs};
 use crate::job::ProcId;
 use crate::ledger::Account;
 use crate::passes::{Untrained, untrained};
+use crate::stack::NCCL;
 use crate::words::{MIB, SECOND};
 use crate::{Cause, Frame, RowKind, Stack, advice};
 
@@ -36,10 +37,11 @@ fn hit_a_cap(
     id: ProcId,
     ordinal: Ordinal,
     refused: &Refused,
+    needed: Option<u64>,
     account: &Account,
 ) -> bool {
     let (record, proc) = (&refused.record, &scope[id]);
-    let Some(spare) = account.free.and_then(|free| free.checked_sub(record.bytes)) else {
+    let Some(spare) = account.free.and_then(|free| free.checked_sub(needed?)) else {
         return false;
     };
     if record.kind == Kind::Tensor && !refused.driver_refused {
@@ -81,6 +83,7 @@ pub(super) fn diagnose<'a>(
     id: ProcId,
     ordinal: Ordinal,
     refused: &'a Refused,
+    size: Option<u64>,
     account: &Account,
 ) -> Diagnosis<'a> {
     let trace = scope[id].trace;
@@ -102,12 +105,16 @@ pub(super) fn diagnose<'a>(
     };
     let untrained = untrained(trace, usage, refused, text)
         .filter(|pass| pass.retained >= total.unwrap_or(own) / 50);
-    let held_then = |climb: &Climb| {
-        refused
+    let held_then = |climb: &Climb| match climb.shape {
+        Shape::Communicators => account
+            .rows(RowKind::Library)
+            .find(|row| row.library.as_deref() == Some(NCCL))
+            .map_or(0, |row| row.bytes),
+        _ => refused
             .rows
             .iter()
             .find(|row| row.0 == climb.key)
-            .map_or(0, |row| row.1)
+            .map_or(0, |row| row.1),
     };
     let mut climbs = climbs(trace, usage, refused.when, true);
     // What an evaluation piles up for want of `no_grad` is not a leak of the training loop.
@@ -135,18 +142,31 @@ pub(super) fn diagnose<'a>(
     } else {
         Cause::CacheStarvesLibrary
     };
+    let allocator = account.allocator;
+    let private = allocator.graph_cache + allocator.pluggable_cache;
     let mut shares = vec![
         (Cause::OutsideProcess, account.sum(RowKind::OutsideProcess)),
         (Cause::OtherRanks, account.sum(RowKind::JobProcess)),
         (Cause::CheckpointLoad, loaded.bytes),
         (Cause::Growth, climbs.iter().map(|climb| climb.gained).sum()),
-        (cache, account.sum(RowKind::Cache)),
+        (cache, account.sum(RowKind::Cache).saturating_sub(private)),
+        (Cause::GraphPools, allocator.graph_cache),
     ];
     let twentieth = total.unwrap_or(own) / 20;
     shares.retain(|&(_, bytes)| bytes > 0 && bytes >= twentieth);
     shares.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
 
-    let would_fit = |bytes: u64| bytes.saturating_add(account.free.unwrap_or(0)) >= record.bytes;
+    let needed = size.map(|size| size.saturating_sub(allocator.pending));
+    let free = account.free.unwrap_or(0);
+    // A call that states no size is taken to need little. So with much free, nothing explains it.
+    let had_room = match needed {
+        Some(needed) => free > needed.saturating_add(twentieth),
+        None => free > total.unwrap_or(own) / 8,
+    };
+    let would_fit = |bytes: u64| match needed {
+        Some(needed) => bytes.saturating_add(free) >= needed,
+        None => bytes >= free && !had_room,
+    };
     let unexplained = account
         .sum(RowKind::Unexplained)
         .saturating_sub(account.unsized_contexts * UNSIZED_CONTEXT);
@@ -156,10 +176,10 @@ pub(super) fn diagnose<'a>(
         would_fit(bytes) && Some(bytes) >= mystery.filter(|_| account.free.is_some())
     });
     let together = shares.iter().map(|share| share.1).sum();
-    let (cause, bytes) = if total.is_some_and(|total| record.bytes > total) {
+    let (cause, bytes) = if total.is_some() && size > total {
         shares.clear();
         (Cause::TooLarge, None)
-    } else if hit_a_cap(scope, id, ordinal, refused, account) {
+    } else if hit_a_cap(scope, id, ordinal, refused, needed, account) {
         shares.retain(|share| !matches!(share.0, Cause::OutsideProcess | Cause::OtherRanks));
         (Cause::MemoryCap, None)
     } else if let Some((cause, bytes)) = best {
@@ -167,10 +187,11 @@ pub(super) fn diagnose<'a>(
         (cause, Some(bytes))
     } else if mystery.is_some() || total.is_none() {
         (Cause::Unknown, mystery)
-    } else if let Some(pass) = &untrained {
+    } else if let Some(pass) = untrained.as_ref().filter(|_| needed.is_some() || !had_room) {
         (Cause::RetainedActivations, Some(pass.retained))
     } else if shares.len() > 1 && would_fit(together)
-        || account.free > Some(record.bytes.saturating_add(twentieth))
+        || had_room
+        || allocator.pluggable_cache >= twentieth && would_fit(allocator.pluggable_cache)
     {
         (Cause::Unknown, None)
     } else {

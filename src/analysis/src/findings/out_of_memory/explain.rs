@@ -10,7 +10,7 @@ use crate::findings::blame::{Explanation, blame_job, blame_outsiders};
 use crate::findings::{Scope, memory_growth};
 use crate::growth::Shape;
 use crate::passes::predicts_with_gradients;
-use crate::words::{bytes, count};
+use crate::words::{bytes, count, numbered};
 use crate::{Cause, Stack, Standing};
 
 /// Variables that limit a process's GPU memory.
@@ -28,6 +28,7 @@ pub(super) fn contribution(cause: Cause, share: u64) -> String {
         Cause::OtherRanks => "was held by other processes of the job",
         Cause::CheckpointLoad => "was still held from loading a checkpoint",
         Cause::Growth => "had been gained step after step",
+        Cause::GraphPools => "lay unused in CUDA graphs' pools",
         _ => "was cached and unused",
     };
     format!("{} {what} ({cause})", bytes(share))
@@ -99,6 +100,10 @@ fn growth(scope: Scope, case: &Case, share: &str) -> Explanation {
     let steps = count(lead.steps as usize, "step");
     let headline = match lead.shape {
         Shape::Lengthening => format!("ever larger requests had added {share} over about {steps}"),
+        Shape::Communicators => format!(
+            "{} held about {share}",
+            count(lead.steps as usize, "NCCL communicator")
+        ),
         _ => format!("{share} had piled up over about {steps}"),
     };
     Explanation::advising(headline, memory_growth::advice(lead, true)).blaming(
@@ -115,6 +120,10 @@ fn starved_library(scope: Scope, case: &Case, share: &str) -> Explanation {
     let library = stack
         .and_then(|stack| stack.library())
         .unwrap_or("this call");
+    let why = match case.size {
+        Some(_) => format!("{library} asks the driver directly, and cannot use memory that the allocator has cached"),
+        None => "the driver needs memory of its own for this call, and cannot use what the allocator has cached".into(),
+    };
     let (fix, code) = match uses_torch(proc) {
         true => (
             "give the cache back just before this call, or make the call before the cache fills",
@@ -127,9 +136,7 @@ fn starved_library(scope: Scope, case: &Case, share: &str) -> Explanation {
     };
     Explanation::new(
         format!("{share} sat unused in the process's own cache"),
-        format!(
-            "{library} asks the driver directly, and cannot use memory that the allocator has cached"
-        ),
+        why,
         fix,
         code,
     )
@@ -155,6 +162,39 @@ fn fragmentation(scope: Scope, case: &Case, share: &str) -> Explanation {
         fix,
         code,
     )
+}
+
+fn graph_pools(scope: Scope, case: &Case, share: &str) -> Explanation {
+    let trace = scope[case.id].trace;
+    let pools = case.refused.rows.iter().filter_map(|&((_, site), bytes)| {
+        Some((
+            trace.stack(site).filter(|stack| stack.reading.graph_pool)?,
+            bytes,
+        ))
+    });
+    let largest = pools.max_by_key(|pool| pool.1).map(|pool| pool.0);
+    let (fix, code) = match largest.is_some_and(|stack| {
+        stack
+            .python
+            .iter()
+            .any(|frame| frame.path().contains("_inductor/"))
+    }) {
+        true => (
+            "compile without CUDA graphs, or do this work before they are recorded",
+            "torch.compile(model, mode=\"default\")",
+        ),
+        false => (
+            "delete graphs that are finished with, and their outputs; let those that never run at once share one pool",
+            "with torch.cuda.graph(second, pool=first.pool()):",
+        ),
+    };
+    Explanation::new(
+        format!("{share} lay unused in the private pools of CUDA graphs"),
+        "a graph keeps all the memory that its capture used, for its replays; nothing else can have it, and empty_cache() does not free it",
+        fix,
+        Some(code.into()),
+    )
+    .blaming(scope, case.id, largest, "the largest part of those pools was allocated here".into())
 }
 
 fn retained(scope: Scope, case: &Case, share: &str) -> Explanation {
@@ -233,6 +273,16 @@ fn unknown(case: &Case) -> Explanation {
             "watch the GPU while the job runs",
             look,
         ),
+        (Some(share), _) if !case.account.unsized_pids.is_empty() => Explanation::new(
+            headline,
+            format!(
+                "{} of the GPU is unexplained, and NVML lists {} there without a size",
+                bytes(share),
+                numbered("pid", case.account.unsized_pids.iter().copied())
+            ),
+            "look at those processes, from the host if this is a container",
+            look,
+        ),
         (Some(share), _) => Explanation::new(
             headline,
             format!(
@@ -242,6 +292,27 @@ fn unknown(case: &Case) -> Explanation {
             "look for other users of the GPU, from the host if this is a container",
             look,
         ),
+        (None, Some(free)) if case.size.is_none() => Explanation::new(
+            headline,
+            format!(
+                "{} does not say how much it needed, and {} was free",
+                case.refused.record.call,
+                bytes(free)
+            ),
+            "check what this call asks for, such as a stack size, and any limit on the process's memory or address space",
+            None,
+        ),
+        (None, _) if case.account.allocator.pluggable_cache >= case.size.unwrap_or(0).max(1) => {
+            Explanation::new(
+                headline,
+                format!(
+                    "{} lay unused in pluggable pools, which serve only their own requests",
+                    bytes(case.account.allocator.pluggable_cache)
+                ),
+                "delete memory pools that are finished with, or make this request in one of them",
+                None,
+            )
+        }
         (None, _) => Explanation::new(
             headline,
             "no one share of the memory would have made room alone",
@@ -279,6 +350,7 @@ pub(super) fn explain(scope: Scope, case: &Case) -> Explanation {
         Cause::Growth => growth(scope, case, &share),
         Cause::CacheStarvesLibrary => starved_library(scope, case, &share),
         Cause::Fragmentation => fragmentation(scope, case, &share),
+        Cause::GraphPools => graph_pools(scope, case, &share),
         Cause::RetainedActivations => retained(scope, case, &share),
         Cause::WorkingSet => working_set(scope, case),
         _ => unknown(case),

@@ -3,6 +3,7 @@
 mod cause;
 mod checkpoint;
 mod explain;
+mod request;
 
 use std::sync::Arc;
 
@@ -25,6 +26,8 @@ struct Case<'a> {
     gpu: GpuId,
     usage: &'a Usage,
     refused: &'a Refused,
+    /// The request's size, if it is known.
+    size: Option<u64>,
     stack: Option<&'a Arc<Stack>>,
     got_past: bool,
     account: Account,
@@ -88,7 +91,9 @@ fn case<'a>(
         .filter(|own| !own.python.is_empty())
         .or(proc.trace.stack(record.main_site))
         .or(own);
+    let size = request::size(proc.trace, usage, refused);
     Some(Case {
+        size,
         id,
         ordinal,
         gpu: proc.gpus[&ordinal],
@@ -96,7 +101,7 @@ fn case<'a>(
         refused,
         stack,
         got_past: got_past(proc, usage, refused),
-        diagnosis: cause::diagnose(scope, id, ordinal, refused, &account),
+        diagnosis: cause::diagnose(scope, id, ordinal, refused, size, &account),
         account,
     })
 }
@@ -120,7 +125,14 @@ pub(super) fn find(scope: Scope) -> Vec<Mistake> {
         found.extend(placeless.map(|refused| Mistake::from(without_gpu(scope, id, refused))));
     }
     // Ranks that run out in one step do so at whichever line each has reached.
-    let same = |case: &Case| (case.got_past, case.diagnosis.cause, line_of(case.stack));
+    let same = |case: &Case| {
+        (
+            case.got_past,
+            case.diagnosis.cause,
+            line_of(case.stack),
+            case.size.is_some(),
+        )
+    };
     let mut all = gather(
         &cases,
         same,
@@ -151,12 +163,8 @@ fn describe(scope: Scope, hits: &[&Case]) -> Finding {
     let ids = distinct(hits.iter().map(|hit| hit.id));
     let gpus = distinct(hits.iter().map(|hit| hit.gpu));
     let (who, place) = (scope.who(&ids), scope.gpu_names(gpus.iter().copied()));
-    let largest = hits
-        .iter()
-        .map(|hit| hit.refused.record.bytes)
-        .max()
-        .unwrap_or(0);
-    let up_to = if hits.iter().all(|hit| hit.refused.record.bytes == largest) {
+    let largest = hits.iter().map(|hit| hit.size).max().flatten();
+    let up_to = if hits.iter().all(|hit| hit.size == largest) {
         ""
     } else {
         "up to "
@@ -164,7 +172,7 @@ fn describe(scope: Scope, hits: &[&Case]) -> Finding {
     let refused = format!(
         "{who} {} refused {up_to}{} on {place}",
         agree(ids.len(), "was", "were each"),
-        bytes(largest)
+        request::describe(largest, &record.call)
     );
     let explanation = explain::explain(scope, case);
     let summary = match (case.got_past, hits.len()) {
@@ -185,13 +193,17 @@ fn describe(scope: Scope, hits: &[&Case]) -> Finding {
     );
     scope.locate(&mut finding, case.id, case.stack, record.t);
     finding.cause = Some(case.diagnosis.cause);
-    finding.bytes = Some(record.bytes);
+    finding.bytes = case.size;
     if case.got_past {
         finding.say("why", explanation.headline.clone());
     }
     explanation.apply(&mut finding);
     for &(cause, share) in &case.diagnosis.contributing {
         finding.say("also", explain::contribution(cause, share));
+    }
+    if case.account.allocator.unmapped > 0 {
+        let unmapped = bytes(case.account.allocator.unmapped);
+        finding.say("note", format!("PyTorch also counts {unmapped} of tensors that hold none of the GPU, as their memory is unmapped or managed"));
     }
     // One failure in PyTorch is up to four refusals, as its allocator tries again.
     if case.usage.refusal_count > 4 {
@@ -215,8 +227,13 @@ fn describe(scope: Scope, hits: &[&Case]) -> Finding {
     }
 
     finding.evidence.ledger = Some(case.account.ledger.clone());
-    finding.fact("request_bytes", record.bytes);
-    finding.fact("tensor_bytes", case.refused.tensor_bytes);
+    finding.fact("request_bytes", case.size);
+    finding.fact(
+        "tensor_bytes",
+        case.refused.tensor_bytes.filter(|_| {
+            record.kind == Kind::Tensor || ledger::is_chunk(proc.trace, case.usage, case.refused)
+        }),
+    );
     finding.fact("allocated_bytes", record.allocated);
     finding.fact("reserved_bytes", record.reserved);
     finding.fact("free_bytes", case.account.free);
@@ -240,13 +257,14 @@ fn describe(scope: Scope, hits: &[&Case]) -> Finding {
     finding
 }
 
-/// A refusal on a GPU that the driver would not name.
+/// A refusal outside any context, or on a GPU that the driver would not name.
 fn without_gpu(scope: Scope, id: ProcId, refused: &Refused) -> Finding {
     let (record, past) = (&refused.record, went_on(&scope[id], refused.when));
+    let size = request::size(scope[id].trace, &scope[id].trace.off_gpu, refused);
     let summary = format!(
-        "{} was refused {} on a GPU that the driver did not name",
+        "{} was refused {} on a GPU that the trace does not name",
         scope.name(id),
-        bytes(record.bytes)
+        request::describe(size, &record.call)
     );
     let mut finding = scope.finding(FindingId::OutOfMemory, severity(past), &[id], &[], summary);
     scope.locate(
@@ -255,11 +273,12 @@ fn without_gpu(scope: Scope, id: ProcId, refused: &Refused) -> Finding {
         scope[id].trace.stack(record.site),
         record.t,
     );
-    (finding.cause, finding.bytes) = (Some(crate::Cause::Unknown), Some(record.bytes));
+    (finding.cause, finding.bytes) = (Some(crate::Cause::Unknown), size);
     finding.advise(
         "look at nvidia-smi while the job runs: without the GPU, the trace cannot say who held it",
         None,
     );
+    finding.fact("call", &record.call);
     finding.fact("got_past", past);
     finding
 }

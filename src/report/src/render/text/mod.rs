@@ -52,12 +52,23 @@ fn all_clear(page: &mut Page, report: &Report, calm: Calm) {
     let (tag, ink) = match calm {
         Calm::Accepted => ("accepted: ", Ink::Note),
         Calm::NoGpu => ("nothing to judge: ", Ink::Note),
-        Calm::FailedWithGaps | Calm::Failed => ("failed: ", Ink::Warning),
+        Calm::FailedWithGaps | Calm::FailedOutOfSight | Calm::Failed => ("failed: ", Ink::Warning),
         Calm::Gaps | Calm::EndUnknown => ("incomplete: ", Ink::Warning),
+        Calm::OutOfSight => ("partly seen: ", Ink::Note),
         Calm::Running => ("ok so far: ", Ink::Good),
         Calm::Finished => ("ok: ", Ink::Good),
     };
+    let allocators = match report.coverage.unseen_allocators.as_slice() {
+        [] => "an allocator of the job's own".into(),
+        known => words::some_of(known, 3),
+    };
     let text = match calm {
+        Calm::FailedOutOfSight => format!(
+            "{how}; {allocators} can run out of GPU memory without asking the driver, so read the job's own error"
+        ),
+        Calm::OutOfSight => format!(
+            "nothing shows in the driver's calls of {extent}, but {allocators} can refuse memory unseen"
+        ),
         Calm::Accepted => format!("--allow covers each problem found in {extent}"),
         Calm::NoGpu => "no traced process opened a context on a GPU".into(),
         Calm::FailedWithGaps => format!("{how}, and the traces have gaps that may hide why"),

@@ -108,6 +108,12 @@ pub fn memory(page: &mut Page, report: &Report) {
             process
                 .gpus
                 .iter()
+                // NCCL maps every neighbour's buffers, which costs nothing on their GPUs.
+                .filter(|usage| {
+                    usage.contexts_opened > 0
+                        || usage.peak_bytes > 0
+                        || usage.standing != Standing::Import
+                })
                 .map(move |usage| (place, (process, usage)))
         })
         .collect();

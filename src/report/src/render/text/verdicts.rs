@@ -172,7 +172,7 @@ fn ledger(page: &mut Page, report: &Report, finding: &Finding, ledger: &Ledger) 
             "~"
         };
         let (owner, what) = match row.kind {
-            RowKind::Free | RowKind::Unexplained => {
+            RowKind::Free | RowKind::Reserved | RowKind::Unexplained => {
                 let (name, reason) = row.what.split_once(" (").unwrap_or((&row.what, ""));
                 (name.to_owned(), reason.trim_end_matches(')').to_owned())
             }

@@ -3,9 +3,11 @@
 //! Nothing marks a step. A row's allocation count stands in for one, and the rows whose counts
 //! advance with it show that there is a loop, and how often it has turned.
 
+mod communicators;
+
 use std::sync::Arc;
 
-use gpuwatch_trace::Kind;
+use gpuwatch_trace::{Kind, ShareWay};
 
 use crate::fold::{Progress, Rise, Row, RowKey, Usage};
 use crate::holdings::is_segment;
@@ -32,6 +34,8 @@ pub(crate) enum Shape {
     Filling,
     /// Nothing piles up: blocks are freed, and replaced with larger ones.
     Lengthening,
+    /// Each step makes an NCCL communicator, and keeps it.
+    Communicators,
 }
 
 /// A row that grows.
@@ -111,13 +115,19 @@ fn left_behind(row: &Row, from: Progress, until: Progress, now: Progress) -> boo
     ) || far(now.launches.saturating_sub(launches), launches)
 }
 
-fn is_paced(rises: &[Rise]) -> bool {
-    let stretches = || rises.windows(2).map(|pair| (pair[0], pair[1]));
-    let slow = stretches().filter(|(a, b)| {
-        b.when.t - a.when.t >= PACE_US.saturating_mul(b.allocations - a.allocations)
+fn is_slow(rises: &[Rise]) -> bool {
+    let slow = rises.windows(2).filter(|pair| {
+        pair[1].when.t - pair[0].when.t
+            >= PACE_US.saturating_mul(pair[1].allocations - pair[0].allocations)
     });
-    let launching = stretches().filter(|(a, b)| b.when.launches > a.when.launches);
-    launching.count() >= 2 || slow.count() * 4 >= stretches().count() * 3
+    slow.count() * 4 >= (rises.len() - 1) * 3
+}
+
+fn is_paced(rises: &[Rise]) -> bool {
+    let launching = rises
+        .windows(2)
+        .filter(|pair| pair[1].when.launches > pair[0].when.launches);
+    launching.count() >= 2 || is_slow(rises)
 }
 
 /// Whether a row is the gradient that `backward()` starts from, which is made once in each call.
@@ -233,9 +243,39 @@ impl<'a> Suspect<'a> {
         settled.fold(0, |sum, (_, row)| sum.saturating_add(row.most_blocks))
     }
 
+    /// Whether the row is like a communication library's: shareable blocks, many at a time.
+    fn makes_connections(&self) -> bool {
+        let shareable = match self.key.0 {
+            Kind::Imported => {
+                self.trace.shares.contains(&ShareWay::ImportHandle)
+                    && !self.trace.shares.contains(&ShareWay::OpenIpc)
+            }
+            kind => kind == Kind::Virtual,
+        };
+        communicators::is_nccl(self.trace, self.key)
+            || shareable && self.row.allocations / LEAST_STEPS >= self.row.bursts
+    }
+
+    /// Whether such a row goes on for longer than connecting to each peer takes.
+    fn outlasts_connecting(&self, refused: bool) -> bool {
+        // On a real GPU each of NCCL's blocks takes milliseconds, so its pace says nothing.
+        let loops = || {
+            is_slow(&self.row.rises)
+                || refused && self.row.allocations >= MANY
+                || self
+                    .in_step()
+                    .any(|(_, row)| row.replaces_blocks() && self.usage.totals.launches == 0)
+        };
+        self.row.bursts >= LEAST_STEPS.max(communicators::most_connections(self.trace) + 1)
+            || !communicators::is_nccl(self.trace, self.key) && loops()
+    }
+
     /// Whether the row grows with the turns of a loop, and not within one pass or one set-up.
     fn repeats(&self, refused: bool) -> bool {
         let (key, row) = (self.key, self.row);
+        if self.makes_connections() {
+            return self.outlasts_connecting(refused);
+        }
         // A pass through distinct layers cannot have more turns than the model has tensors.
         let one_pass = self.settled_blocks().saturating_mul(2);
         // Layers can also be called one by one, or written as plain operators, outside any module.
@@ -275,6 +315,9 @@ impl<'a> Suspect<'a> {
 
     /// How often the loop has turned.
     fn steps(&self) -> u64 {
+        if self.makes_connections() && self.row.bursts >= LEAST_STEPS {
+            return self.row.bursts;
+        }
         let calls = self.of_call(self.key, |row| row.allocations);
         let backward = (self.alongside())
             .filter(|&(key, _)| counts_backward_calls(self.trace, key))
@@ -357,7 +400,17 @@ pub(crate) fn climbs<'a>(
             rate: (seconds > 0.0).then(|| (last.peak - half.peak) as f64 / seconds),
         })
     };
-    let mut found: Vec<Climb> = rows(trace, usage).filter_map(climb).collect();
+    // Where communicators can be counted, their number alone says whether NCCL's memory leaks.
+    // What NCCL imports is counted in the rank that owns it.
+    let counted = communicators::are_seen(trace);
+    let by_itself = |&(key, _): &(RowKey, &Row)| {
+        !(communicators::is_nccl(trace, key) && (counted || key.0 == Kind::Imported))
+    };
+    let mut found: Vec<Climb> = rows(trace, usage)
+        .filter(by_itself)
+        .filter_map(climb)
+        .collect();
+    found.extend(communicators::leak(trace, usage, now));
     found.sort_by_key(|climb| std::cmp::Reverse(climb.gained));
     found
 }
