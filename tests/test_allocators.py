@@ -7,10 +7,10 @@ from harness.ledger import assert_explained, rows, total
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
+# `gib` makes a tensor, and has no frame of its own.
 START = """
-    import ctypes, os, sys, torch
-    def gib(size):
-        return torch.empty(int(size * 2**30), dtype=torch.uint8, device="cuda")
+    import ctypes, functools, os, sys, torch
+    gib = functools.partial(torch.empty, 2**20, 2**10, dtype=torch.uint8, device="cuda")
 """
 
 # A pluggable pool of virtual memory that can be given back behind PyTorch's back, as vLLM's is.
@@ -50,7 +50,7 @@ def test_memory_that_graphs_keep_is_not_fragmentation(node, env):
     for graph in graphs:
         shared = graphs[0].pool() if "fixed" in sys.argv and graph is not graphs[0] else None
         with torch.cuda.graph(graph, pool=shared):
-            result = gib(4).fill_(1)[:8].clone()  # captured
+            result = gib(4).fill_(1)[0, 0].clone()  # captured
     gib(6)  # refused
     """)
     node.configure(gpus=1).python(script, status=1, env=env)
@@ -61,7 +61,7 @@ def test_memory_that_graphs_keep_is_not_fragmentation(node, env):
     assert finding["culprit_site"]["line"] == line_of(script, "captured")
     assert finding["evidence"]["cause_bytes"] == pytest.approx(12 * GiB, rel=0.01)
     assert "pool=" in finding["fix"]
-    assert_explained(finding, node.books())
+    assert total(finding, "tensors", "cache") == pytest.approx(12 * GiB, rel=0.01)
     node.python(script, "fixed", env=env, record=False)
 
 
@@ -70,7 +70,7 @@ def test_fragmentation_beside_a_small_graph_is_still_that(node):
     script = node.script(f"""{START}
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        gib(0.1).fill_(1)
+        torch.ones(2**24, device="cuda")
     gib(14)
     pieces = [gib(1) for _ in range(14)][::2]
     gib(4)
@@ -164,7 +164,7 @@ def test_nor_is_a_failure_under_an_allocator_that_is_not_known(node):
 
 @pytest.mark.torch
 def test_under_pytorchs_own_allocator_a_failure_is_known_not_to_be_a_refusal(node):
-    node.python(f"{START}    gib(1).float() @ torch.ones(3, device='cuda')", status=1)
+    node.python(f"{START}    gib(1).view(7)", status=1)
     assert node.report()["coverage"]["sees_refusals"] is True
     assert "no problem with GPU memory" in " ".join(node.report_text().split())
 
@@ -181,9 +181,9 @@ def test_training_on_an_autograd_thread_that_has_no_name(node):
             return model(torch.ones(rows, 1024, device="cuda"))
         def validate():
             return model(torch.ones(2**19, 1024, device="cuda"))
-        for step in range(12):
-            predict(256).sum().backward()
-        predict(2**19) if "train" in sys.argv else validate()
+        for rows in [256] * 12 + [2**19] * ("train" in sys.argv):
+            predict(rows).sum().backward()
+        validate()
     """)
     env = {"LD_PRELOAD": f"{nameless}:{node.env()['LD_PRELOAD']}"}
     node.configure(gpus=1).python(script, "train", status=1, env=env)

@@ -11,6 +11,15 @@ from harness.examples import FOLDER, MANIFEST, Example, recording
 from harness.ledger import assert_explained, assert_pytorch_figures, rows, total
 
 FINISHING = [name for name, entry in MANIFEST.items() if not entry.get("hangs")]
+# These are also run with each of two and four ranks.
+ANY_RANKS = [
+    "optimizer-load-without-map-location",
+    "map-location-misses-device",
+    "constant-on-gpu-at-import",
+    "call-before-set-device",
+    "no-set-device",
+]
+two_and_four = pytest.mark.parametrize("ranks", [2, 4])
 
 
 def place(site):
@@ -20,8 +29,8 @@ def place(site):
 class Case:
     """A recorded example and its report."""
 
-    def __init__(self, name, node, temporary, fixed=False):
-        self.example = Example(name, fixed)
+    def __init__(self, name, node, temporary, fixed=False, ranks=None):
+        self.example = Example(name, fixed, ranks)
         recorded = recording(self.example, temporary)
         self.status, self.stderr, self.books = recorded.status, recorded.stderr, recorded.books
         self.trace_dir = node.trace_dir = recorded.trace_dir
@@ -62,7 +71,7 @@ class Case:
 
 @pytest.fixture
 def case(node, tmp_path_factory):
-    return lambda name, fixed=False: Case(name, node, tmp_path_factory, fixed)
+    return lambda name, **options: Case(name, node, tmp_path_factory, **options)
 
 
 def test_every_example_is_listed_and_its_twin_differs_only_by_a_few_lines():
@@ -82,9 +91,12 @@ def test_every_example_is_listed_and_its_twin_differs_only_by_a_few_lines():
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", FINISHING)
-def test_the_fixed_program_finishes_with_no_warning(case, name):
-    fixed = case(name, fixed=True)
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [(name, ranks) for name in FINISHING for ranks in ([2, 4] if name in ANY_RANKS else [None])],
+)
+def test_the_fixed_program_finishes_with_no_warning(case, name, ranks):
+    fixed = case(name, fixed=True, ranks=ranks)
     assert fixed.status == 0, fixed.stderr
     assert fixed.report.problems == []
     assert fixed.report["warnings"] == []
@@ -105,30 +117,33 @@ def test_a_checkpoint_loaded_with_no_map_location(case):
 
 
 @pytest.mark.torch
-def test_only_the_optimizers_load_lacks_map_location_and_gpu_0_runs_out(case):
-    bug = case("optimizer-load-without-map-location")
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_only_the_optimizers_load_lacks_map_location_and_gpu_0_runs_out(case, ranks):
+    bug, guests = case("optimizer-load-without-map-location", ranks=ranks), list(range(1, ranks))
     load = bug.line('torch.load("optimizer.pt")')
     expected = [("out-of-memory", "other-ranks"), ("stray-context", "checkpoint-load")]
     assert bug.report.problems == expected
-    bug.assert_fix_is_the_twins(bug.stray("checkpoint-load", 0, [1, 2], load))
+    bug.assert_fix_is_the_twins(bug.stray("checkpoint-load", 0, guests, load))
     refusal = bug.refusal(bug.line("loss = model(batch)"))
     assert (refusal["ranks"], place(refusal["culprit_site"])) == ([0], load)
     others = {row["rank"]: place(row["site"]) for row in rows(refusal, "job-process")}
-    assert others == {1: load, 2: load}
+    assert others == dict.fromkeys(guests, load)
 
 
 @pytest.mark.torch
-def test_spawned_ranks_whose_map_location_misses_the_device(case):
-    bug = case("map-location-misses-device")
+@two_and_four
+def test_spawned_ranks_whose_map_location_misses_the_device(case, ranks):
+    bug, guests = case("map-location-misses-device", ranks=ranks), [0, *range(2, ranks)]
     load = bug.line("torch.load")
     expected = [("out-of-memory", "other-ranks"), ("stray-context", "checkpoint-load")]
     assert bug.report.problems == expected
-    stray = bug.stray("checkpoint-load", 1, [0, 2, 3], load)
+    stray = bug.stray("checkpoint-load", 1, guests, load)
     assert "the map missed GPU 1" in stray["fix"]
-    refusal = bug.refusal(bug.line("loss = model(batch)"))
+    # One guest leaves room for the forward pass.
+    refusal = bug.refusal(bug.line("loss = model(batch)" if ranks > 2 else "loss.backward"))
     assert (refusal["ranks"], place(refusal["culprit_site"])) == ([1], load)
     others = {row["rank"]: place(row["site"]) for row in rows(refusal, "job-process")}
-    assert others == {0: load, 2: load, 3: load}
+    assert others == dict.fromkeys(guests, load)
 
 
 @pytest.mark.torch
@@ -224,10 +239,11 @@ def test_a_loader_with_more_workers_than_the_host_allows(case):
         ("no-set-device", "default-device", ".cuda()", None),
     ],
 )
-def test_a_call_that_falls_on_gpu_0(case, name, cause, text, file):
-    bug = case(name)
+@two_and_four
+def test_a_call_that_falls_on_gpu_0(case, name, cause, text, file, ranks):
+    bug = case(name, ranks=ranks)
     assert (bug.status, bug.report.problems) == (0, [("stray-context", cause)])
-    bug.stray(cause, 0, [1], bug.line(text, file))
+    bug.stray(cause, 0, list(range(1, ranks)), bug.line(text, file))
     bug.report.assert_matches(bug.books)
 
 
@@ -274,13 +290,14 @@ def test_data_parallel_gathers_its_outputs_on_gpu_0(case):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("fixed", [False, True], ids=["shared", "right-mapping"])
-def test_two_nodes_are_reported_while_they_hang(node, fixed):
-    example = Example("ranks-share-a-gpu", fixed)
+@two_and_four
+def test_nodes_are_reported_while_they_hang(node, fixed, ranks):
+    example = Example("ranks-share-a-gpu", fixed, ranks)
     agents = example.start_on_nodes(node)
     for _, agent in agents:
         agent.wait_for("is waiting", count=2)
 
-    places = [example.place("dist.barrier")] * 3 + [example.place("time.sleep")]
+    places = [example.place("dist.barrier")] * (ranks - 1) + [example.place("time.sleep")]
 
     def once_all_wait():
         """On a slow machine a rank is also idle, at another line, while its peers start."""
@@ -288,14 +305,14 @@ def test_two_nodes_are_reported_while_they_hang(node, fixed):
         idle = [p for p in report["processes"] if p["rank"] is not None and p["idle_us"]]
         return [p["last_site"] and place(p["last_site"]) for p in idle] == places and report
 
-    report = wait_until(once_all_wait, f"four ranks idle at {places}")
+    report = wait_until(once_all_wait, f"ranks idle at {places}")
     text = node.report_text()
-    assert [agent.returncode for _, agent in agents] == [None, None]
-    for rank in range(4):
+    assert all(agent.returncode is None for _, agent in agents)
+    for rank in range(ranks):
         process, (machine, _) = report.process(rank=rank), agents[rank // 2]
         gpu = rank % 2 if fixed else rank // 2
         assert (process["end"], process["home_gpus"]) == ("running", [machine.uuid(gpu)])
-        assert process["gpus"][0]["live_bytes"] > 4 * MiB
+        assert next(g for g in process["gpus"] if g["standing"] == "home")["live_bytes"] > 4 * MiB
         path, line = places[rank]
         assert f"{path.name}:{line}" in text
 
@@ -303,6 +320,6 @@ def test_two_nodes_are_reported_while_they_hang(node, fixed):
         assert report.problems == []
         assert "not the cause" in " ".join(text.split())
     else:
-        assert report.problems == [("shared-gpu", None)] * 2
+        assert report.problems == [("shared-gpu", None)] * len(agents)
         shared = {finding["gpu"]: finding["ranks"] for finding in report.findings("shared-gpu")}
-        assert shared == {agents[0][0].uuid(0): [0, 1], agents[1][0].uuid(1): [2, 3]}
+        assert shared == {each.uuid(n): [2 * n, 2 * n + 1] for n, (each, _) in enumerate(agents)}

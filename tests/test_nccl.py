@@ -155,7 +155,7 @@ def test_nccls_memory_is_one_row_of_the_ledger(node, world):
     assert_explained(finding, books)
     (nccl,) = (row for row in rows(finding, "library") if row["library"] == "NCCL")
     (held,) = books.refusals[-1].holders.values()
-    assert nccl["bytes"] == held.live_bytes - 8 * GiB - 2 * MiB >= RING
+    assert nccl["bytes"] == held.live_bytes - 8 * GiB >= RING
     assert rows(finding, "job-process", "outside-process") == []
 
 
@@ -297,3 +297,40 @@ def test_a_job_that_hangs_in_its_first_collective(node):
     assert report.findings() == []
     assert report["hang"]["mapping_ok"] is True
     report.assert_matches(node.books())
+
+
+@pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fixed"])
+def test_a_process_group_goes_by_local_rank_and_not_by_set_device(node, fixed):
+    source = f"""
+        def main(rank):
+            device = rank + 2
+            torch.cuda.set_device(device)
+            if {fixed}:
+                torch.distributed.init_process_group("nccl", device_id=torch.device("cuda", device))
+            else:
+                dist.init_process_group("nccl")  # stray
+            for _ in range(20):
+                torch.ones(8, device="cuda").sin()
+            dist.barrier()
+        """
+    script = nccl_job(node, 2, source)
+    node.configure(gpus=4).python(script)
+    report = node.report()
+    assert report.problems == [("stray-context", "collective")] * (0 if fixed else 2)
+    for finding in report.findings():
+        assert finding["site"]["line"] == line_of(script, "stray")
+        assert finding["fix"].partition("\n")[2] in script.read_text()
+
+
+def test_ranks_that_never_set_a_device_share_gpu_0_and_that_is_said_once(node):
+    source = """
+        def main(rank):
+            dist.init_process_group("nccl")
+            model = torch.nn.Linear(1024, 1024).cuda()
+            for _ in range(10):
+                model(torch.ones(8, 1024, device="cuda")).sum().backward()
+        """
+    node.python(nccl_job(node, 4, source))
+    report = node.report()
+    assert report.problems == [("shared-gpu", None)]
+    assert report.finding("shared-gpu")["ranks"] == [0, 1, 2, 3]

@@ -377,3 +377,52 @@ def test_the_runtime_opens_contexts_when_the_real_one_does(node, private):
 def test_a_bad_setting_is_named(node):
     job = start(node, "cuda.init()", env={"GPUSIM_MEMORY_MB": "16G"}).wait(1)
     assert "GPUSIM_MEMORY_MB=16G is not a whole number" in job.stderr
+
+
+def test_memory_is_taken_in_pages_which_small_blocks_share(node):
+    taken = value(
+        node,
+        """
+        def taken(*sizes):
+            before = cuda.mem_info()[0]
+            blocks = [cuda.alloc(size) for size in sizes]
+            during = cuda.mem_info()[0]
+            [cuda.free(block) for block in blocks]
+            assert cuda.mem_info()[0] == before
+            return (before - during) // MiB
+        print([taken(1), taken(*[MiB // 4] * 9), taken(MiB + 1, MiB + 1), taken(5 * MiB)])
+        """,
+    )
+    assert taken == [2, 4, 4, 6]
+
+
+def test_the_drivers_reserve_is_in_nvmls_total_and_not_in_cudas(node):
+    node.configure(gpus=1, memory_mb=81559, reserved_mb=479)
+    cuda_total, nvml = value(
+        node,
+        """
+        memory = (c_uint64 * 5)(40 | 2 << 24)
+        assert nvml("nvmlDeviceGetMemoryInfo_v2", nvml_device(0), memory) == 0
+        print((cuda.mem_info()[1], memory[1:]))
+        """,
+    )
+    assert cuda_total == 81080 * MiB
+    assert nvml == [81559 * MiB, 479 * MiB, 81080 * MiB, 0]
+
+
+def test_modules_take_memory_when_loaded_and_other_kernels_at_their_first_launch(node):
+    node.configure(module_mb=10, context_growth_mb=0)
+    taken = value(
+        node,
+        """
+        start, taken = cuda.mem_info()[0], []
+        def note():
+            taken.append((start - cuda.mem_info()[0]) // MiB)
+        module = result("cuModuleLoadData", b""); note()
+        call("cuLaunchKernel", result("cuModuleGetFunction", module, b"f"), *[1] * 6, 0, 0, 0, 0); note()
+        call("cuModuleUnload", module); note()
+        cuda.launch(5); note()
+        print(taken)
+        """,
+    )
+    assert taken == [10, 10, 0, 10]

@@ -1,7 +1,6 @@
 """Two nodes of two GPUs train, and then hang in a barrier because the last rank is late.
 
 The hang is deliberate and lasts two minutes, with or without the fix. Report on the job meanwhile.
-Then, without the fix, NCCL refuses to put two ranks on one GPU.
 Run on each node with:
 torchrun --nnodes 2 --node-rank N --master-addr HOST --nproc-per-node 2 train.py
 """

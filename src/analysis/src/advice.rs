@@ -253,6 +253,11 @@ impl<'j, 'a> Stray<'j, 'a> {
                     None,
                 )
             }
+            Cause::Collective if self.ordinal != 0 || self.is_after_home() && called("init_process_group") => Advice::new(
+                "the process group takes its GPU from the rank's number, and not from set_device, unless it is told which to use",
+                "name the process's own GPU when the group is made",
+                uses_torch(proc).then(|| format!("torch.distributed.init_process_group(\"nccl\", device_id=torch.device(\"cuda\", {device}))")),
+            ),
             Cause::Collective => Advice::new(
                 "the collective uses the current device, which is 0 until one is set",
                 "set the device before init_process_group and any collective",

@@ -9,8 +9,9 @@ use super::{Mistake, Scope, agree, distinct, gather, line_of};
 use crate::advice::Stray;
 use crate::fold::Usage;
 use crate::job::{GpuId, ProcId, opening_stack};
+use crate::stack::NCCL;
 use crate::words::{bytes, count};
-use crate::{Cause, Finding, FindingId, Severity, Stack, Standing, holdings};
+use crate::{Cause, Finding, FindingId, Role, Severity, Stack, Standing, holdings};
 
 /// One process on one GPU that is not its home.
 struct Visit<'a> {
@@ -56,9 +57,30 @@ fn visits<'a>(scope: Scope<'_, 'a>, standing: Standing) -> Vec<Visit<'a>> {
     all
 }
 
+/// Whether a process group went to the free GPU that the launcher meant for the rank, while the rank
+/// works on another's. The mistake is then the sharing, which `shared-gpu` tells.
+fn follows_from_sharing(scope: Scope, visit: &Visit) -> bool {
+    let proc = &scope[visit.id];
+    let ranks_at_home = |gpu: GpuId| {
+        let users = scope.gpus[gpu].users.iter();
+        users
+            .filter(|&&(id, ordinal)| {
+                scope.has(id)
+                    && scope[id].role == Role::Rank
+                    && scope[id].standing(ordinal) == Standing::Home
+            })
+            .count()
+    };
+    visit.cause == Cause::Collective
+        && proc.local_rank == Some(visit.ordinal)
+        && matches!(proc.homes.as_deref(), Some([home]) if ranks_at_home(proc.gpus[home]) > 1)
+        && ranks_at_home(visit.gpu) == 0
+}
+
 pub(super) fn find(scope: Scope) -> Vec<Mistake> {
     let place = |visit: &Visit| scope.place_of_gpu[&visit.gpu];
-    let strays = visits(scope, Standing::Stray);
+    let mut strays = visits(scope, Standing::Stray);
+    strays.retain(|visit| !follows_from_sharing(scope, visit));
     let mut found = gather(
         &strays,
         |v| (v.cause, line_of(v.stack)),
@@ -217,7 +239,13 @@ fn stray(scope: Scope, hits: &[&Visit]) -> Finding {
     let lines = holdings::by_line(&holdings::at_peak(scope[first.id].trace, first.usage));
     if let Some(most) = lines
         .first()
-        .filter(|line| line.stack.is_some() && line_of(line.stack.as_ref()) != line_of(first.stack))
+        // A library's own threads work for the line that opened the context.
+        .filter(|line| {
+            line.stack
+                .as_ref()
+                .is_some_and(|stack| !stack.python.is_empty() || stack.library() != Some(NCCL))
+        })
+        .filter(|line| line_of(line.stack.as_ref()) != line_of(first.stack))
     {
         let text = format!(
             "{} put {} there from another line",

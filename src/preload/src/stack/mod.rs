@@ -50,7 +50,7 @@ fn grad_mode() -> Option<bool> {
 pub fn is_unnamed_autograd(label: &Label) -> bool {
     !label.main
         && !label.autograd
-        && python::outline().is_none()
+        && python::fingerprint().is_none()
         && grad_mode() != Some(true)
         && python::describe().is_some_and(|python| python.stacks)
 }
