@@ -139,8 +139,7 @@ def test_spawned_ranks_whose_map_location_misses_the_device(case, ranks):
     assert bug.report.problems == expected
     stray = bug.stray("checkpoint-load", 1, guests, load)
     assert "the map missed GPU 1" in stray["fix"]
-    # One guest leaves room for the forward pass.
-    refusal = bug.refusal(bug.line("loss = model(batch)" if ranks > 2 else "loss.backward"))
+    refusal = bug.refusal(bug.line("loss = model(batch)"))
     assert (refusal["ranks"], place(refusal["culprit_site"])) == ([1], load)
     others = {row["rank"]: place(row["site"]) for row in rows(refusal, "job-process")}
     assert others == dict.fromkeys(guests, load)

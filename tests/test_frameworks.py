@@ -169,6 +169,20 @@ def test_a_compiled_model(node, mode):
     assert (largest["file"], largest["line"]) == (str(script), line_of(script, "step"))
 
 
+def test_a_refusal_in_a_compiled_backward_pass_names_the_users_line(node):
+    script = node.script("""
+        import torch
+        layers = (torch.nn.Linear(16384, 16384, device="cuda") for _ in range(3))
+        model = torch.compile(torch.nn.Sequential(*layers, torch.nn.GELU()))
+        loss = model(torch.randn(8, 16384, device="cuda")).sum()
+        loss.backward()  # refused
+    """)
+    node.configure(gpus=1, memory_mb=5120).python(script, env=compiling(node), status=1)
+    site = node.report().finding("out-of-memory")["site"]
+    assert (site["file"], site["line"]) == (str(script), line_of(script, "refused"))
+    assert "-cache/" not in node.report_text()
+
+
 def test_a_triton_kernel_that_cannot_be_loaded(node):
     script = node.script(COMPILED.format(mode="default", rows=64))
     node.configure(gpus=1, refuse=["cuModuleLoad", "cuModuleLoadData"])

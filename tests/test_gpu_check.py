@@ -1,8 +1,11 @@
 """scripts/gpu-check on simulated GPUs: it says that they are, and its checks can fail."""
 
+import json
+import platform
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +20,11 @@ def verdicts(output):
     return {title: (verdict, reason) for verdict, title, reason in found}
 
 
+def causes(node, traces):
+    report = json.loads(node.run_report(traces, "--format", "json").stdout)
+    return [(finding["id"], finding["cause"]) for finding in report["findings"]]
+
+
 def about(results, words):
     (result,) = (result for title, result in results.items() if words in title)
     return result
@@ -24,7 +32,7 @@ def about(results, words):
 
 @pytest.mark.torch
 def test_on_simulated_gpus_it_says_so_and_passes_nothing_that_needs_hardware(node):
-    node.configure(gpus=1, nvml_pid_shift=100000)
+    node.configure(gpus=2, nvml_pid_shift=100000, multicast=1, reserved_mb=479, module_mb=2)
     beside = node.dir / "copied"
     beside.mkdir()
     for file in (SCRIPT, LIBRARY, REPORT):
@@ -36,19 +44,25 @@ def test_on_simulated_gpus_it_says_so_and_passes_nothing_that_needs_hardware(nod
     results = verdicts(output)
     passed = [title for title, (verdict, _) in results.items() if verdict == "pass"]
     assert passed == ["PyTorch's tensors, gradient mode and refusals are recorded"]
-    assert "1 passed, 0 failed, 8 could not be tried" in output
-    for words in ("cuDevicePrimaryCtxRetain", "integrity", "expandable", "agrees with NVML"):
-        assert about(results, words)[1].startswith("only hardware can confirm it")
+    assert "1 passed, 0 failed, 18 could not be tried" in output
+    doubts = [t for t, (_, reason) in results.items() if not reason.startswith("only hardware can")]
+    assert set(doubts) <= {*passed, "recording adds at most 2% to a training step"}
+    assert about(results, "imported handle")[1].endswith("imported on device 1, names device 0")
+    assert "it names nothing" in about(results, "multicast")[1]
+    assert "1536 KiB takes 2048 KiB" in about(results, "pages")[1]
     assert "another PID namespace's" in about(results, "container")[1]
     assert re.search(r"[\d.]+ ms without the recorder, [\d.]+ ms with", about(results, "step")[1])
 
     saved = node.dir / "results"
     assert (saved / "results.txt").read_text() == output
-    assert {path.parent.name for path in saved.glob("*/*.jsonl")} == {
-        "memory",
-        "expandable",
-        "step",
-    }
+    probes = {path.parent.name for path in saved.glob("*/*.jsonl")}
+    assert probes >= {"memory", "nccl", "convolution", "compiled", "graph", "step"}
+    private = (str(node.dir), str(ROOT), str(Path.home()) + "/", f'"{platform.node()}"')
+    for probe in probes:
+        shareable = saved / "shareable" / probe
+        for path in shareable.iterdir():
+            assert not [part for part in private if part in path.read_text()], path
+        assert causes(node, shareable) == causes(node, saved / probe)
 
 
 @pytest.mark.torch

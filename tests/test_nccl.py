@@ -319,7 +319,7 @@ def test_a_process_group_goes_by_local_rank_and_not_by_set_device(node, fixed):
     assert report.problems == [("stray-context", "collective")] * (0 if fixed else 2)
     for finding in report.findings():
         assert finding["site"]["line"] == line_of(script, "stray")
-        assert finding["fix"].partition("\n")[2] in script.read_text()
+        assert all(line in script.read_text() for line in finding["fix"].split("\n")[1:])
 
 
 def test_ranks_that_never_set_a_device_share_gpu_0_and_that_is_said_once(node):

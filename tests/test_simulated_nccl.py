@@ -117,4 +117,6 @@ def test_two_ranks_on_one_gpu_are_refused(node):
         """
     script = nccl_job(node, 2, source)
     assert "Duplicate GPU" in node.python(script, status=1).stderr
-    assert ("shared-gpu", None) in node.report().problems
+    finding = node.report().finding("stray-context")
+    assert finding["ranks"] == [1]
+    assert 'device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"]))' in finding["fix"]

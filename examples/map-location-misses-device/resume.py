@@ -50,10 +50,11 @@ def worker(rank: int, rendezvous: str) -> None:
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", f"file://{rendezvous}/ranks", rank=rank, world_size=RANKS)
 
-    # On any GPU, the weights take 5% and a step's activations over 80%.
+    # On any GPU, the other ranks' weights together take 15%, and a step nearly 90%.
     free, total = torch.cuda.mem_get_info()
-    width = math.isqrt(int(0.05 * total / (4 * LAYERS)))
-    rows = int(0.86 * free / (4 * width * (LAYERS + 3)))
+    weights = 0.15 / (RANKS - 1)
+    width = math.isqrt(int(weights * total / (4 * LAYERS)))
+    rows = int((0.87 - weights) * free / (4 * width * (LAYERS + 3)))
     model = build_model(width)
 
     save(model, rank)

@@ -253,12 +253,12 @@ impl<'j, 'a> Stray<'j, 'a> {
                     None,
                 )
             }
-            Cause::Collective if self.ordinal != 0 || self.is_after_home() && called("init_process_group") => Advice::new(
-                "the process group takes its GPU from the rank's number, and not from set_device, unless it is told which to use",
-                "name the process's own GPU when the group is made",
-                uses_torch(proc).then(|| format!("torch.distributed.init_process_group(\"nccl\", device_id=torch.device(\"cuda\", {device}))")),
+            Cause::Collective if called("init_process_group") || self.ordinal != 0 && called("barrier") => Advice::new(
+                "a process group takes its GPU from device_id, or else from the rank's number, whatever set_device says",
+                "set the device, and name the same one when the group is made",
+                set_device.map(|line| format!("{line}\ntorch.distributed.init_process_group(\"nccl\", device_id=torch.device(\"cuda\", {device}))")),
             ),
-            Cause::Collective => Advice::new(
+            Cause::Collective if self.ordinal == 0 => Advice::new(
                 "the collective uses the current device, which is 0 until one is set",
                 "set the device before init_process_group and any collective",
                 set_device,

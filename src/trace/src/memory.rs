@@ -235,7 +235,8 @@ data! {
         pub bytes: u64,
         /// Where.
         pub site: Option<SiteId>,
-        /// If that thread runs no Python: where the main thread stood, such as in `backward()`.
+        /// If that thread runs no Python, or is autograd's: where the main thread stood, such as
+        /// in `backward()`.
         pub main_site: Option<SiteId>,
         /// The calling thread.
         pub tid: u32,

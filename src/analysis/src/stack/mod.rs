@@ -139,7 +139,12 @@ impl Stack {
 
     /// Whether it is of one of autograd's own threads, whose frames mean little to a user.
     pub fn is_backward_thread(&self) -> bool {
-        self.reading.backward && self.python.is_empty()
+        self.reading.backward && !self.main_thread && self.is_without_user()
+    }
+
+    /// Whether no Python code runs but the framework's, what it generated and the interpreter's.
+    pub(crate) fn is_without_user(&self) -> bool {
+        self.python.iter().all(|frame| frame.is_frameworks())
     }
 
     /// The frame that stands for the stack: the innermost of the user's own, where there is one.

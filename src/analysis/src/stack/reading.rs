@@ -46,6 +46,7 @@ enum Owner {
     Inline,
     Package,
     Framework,
+    Generated,
     Interpreter,
 }
 
@@ -136,7 +137,7 @@ impl Frame {
         let file = self.path();
         let in_torch = file.rsplit_once("/torch/");
         if self.generated {
-            Owner::Framework
+            Owner::Generated
         } else if matches!(file, "<string>" | "<stdin>") {
             Owner::Inline
         } else if file.starts_with("<ipython") || file.starts_with("<python-input") {
@@ -164,6 +165,10 @@ impl Frame {
     /// Whether it is Python code of the user's own, not a package's or the interpreter's.
     pub fn is_users(&self) -> bool {
         self.file.is_some() && self.owner() == Owner::User
+    }
+
+    pub(super) fn is_frameworks(&self) -> bool {
+        self.owner() >= Owner::Framework
     }
 
     fn deserialises(&self) -> bool {

@@ -77,7 +77,8 @@ impl Call {
 
         recorder.notice_environment(None);
         refusal.nvml = gpu.and_then(|gpu| recorder.holders(gpu, refusal.pool_reserved));
-        if !self.thread.label().main && python::fingerprint().is_none() {
+        let label = self.thread.label();
+        if !label.main && (label.autograd || python::fingerprint().is_none()) {
             refusal.main_site = recorder
                 .on_writer_thread(|recorder| recorder.main_thread_site(Rarity::Rare))
                 .flatten();

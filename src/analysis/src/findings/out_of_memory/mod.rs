@@ -88,7 +88,7 @@ fn case<'a>(
     let account = ledger::account(scope, &moment);
     let own = proc.trace.stack(record.site);
     let stack = own
-        .filter(|own| !own.python.is_empty())
+        .filter(|own| !own.is_without_user())
         .or(proc.trace.stack(record.main_site))
         .or(own);
     let size = request::size(proc.trace, usage, refused);
