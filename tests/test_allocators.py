@@ -1,4 +1,4 @@
-"""Allocators beyond PyTorch's plain cache: private pools, expandable segments, and others' pools."""
+"""Beyond PyTorch's plain cache: private pools, expandable segments, and other allocators."""
 
 import pytest
 
@@ -36,8 +36,12 @@ SLEEPING_POOL = """
         back(count);
         return (void *)blocks[count++].at;
     }
-    void give_back(void *at, size_t bytes, int device, void *stream) { cuMemUnmap((CUdeviceptr)at, bytes); }
-    void fall_asleep(void) { for (int i = 0; i < count; i++) cuMemUnmap(blocks[i].at, blocks[i].bytes); }
+    void give_back(void *at, size_t bytes, int device, void *stream) {
+        cuMemUnmap((CUdeviceptr)at, bytes);
+    }
+    void fall_asleep(void) {
+        for (int i = 0; i < count; i++) cuMemUnmap(blocks[i].at, blocks[i].bytes);
+    }
     void wake_up(void) { for (int i = 0; i < count; i++) back(i); }
 """
 
@@ -106,7 +110,9 @@ def test_a_pluggable_pool_is_counted_once_and_not_while_it_sleeps(node, calls, i
     assert_explained(finding, node.books())
     lines = {row["site"]["line"]: (row["bytes"], row["basis"]) for row in rows(finding, "tensors")}
     expected = {"weights": in_pool, "batch": 14 - in_pool}
-    assert lines == {line_of(script, n): (gib * GiB, "measured") for n, gib in expected.items() if gib}
+    assert lines == {
+        line_of(script, n): (gib * GiB, "measured") for n, gib in expected.items() if gib
+    }
     assert total(finding, "library", "cache") == 0
 
 
@@ -130,7 +136,9 @@ def test_an_expandable_segment_is_refused_the_request_and_not_a_chunk(node, free
 
 @pytest.mark.torch
 def test_the_async_backend_refuses_at_a_fraction_without_asking_the_driver(node):
-    script = node.script(f"{START}    gib(1); torch.cuda.set_per_process_memory_fraction(0.25); gib(8)")
+    script = node.script(
+        f"{START}    gib(1); torch.cuda.set_per_process_memory_fraction(0.25); gib(8)"
+    )
     env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
     assert "OutOfMemoryError" in node.configure(gpus=1).python(script, status=1, env=env).stderr
     assert node.books().refusal_count == 0
@@ -149,10 +157,16 @@ def assert_claims_nothing(node, allocator):
 def test_a_refusal_inside_xlas_pool_is_never_called_no_problem(node, status):
     source = """
         #include "driver.h"
-        void preallocate(void) { CUdeviceptr pool; use_device(0); CHECK(cuMemAlloc_v2(&pool, 12288 * MiB)); }
+        void preallocate(void) {
+            CUdeviceptr pool;
+            use_device(0);
+            CHECK(cuMemAlloc_v2(&pool, 12288 * MiB));
+        }
     """
     plugin = node.compile(source, "-shared").rename(node.dir / "xla_cuda_plugin.so")
-    node.python(f"import ctypes; ctypes.CDLL('{plugin}').preallocate(); exit({status})", status=status)
+    node.python(
+        f"import ctypes; ctypes.CDLL('{plugin}').preallocate(); exit({status})", status=status
+    )
     assert node.report()["coverage"]["unseen_allocators"] == ["XLA's pool"]
     assert_claims_nothing(node, "XLA")
 

@@ -46,7 +46,10 @@ def test_any_call_that_lacks_memory_is_a_refusal(node, call):
     assert report.problems == [("out-of-memory", "working-set")]
     finding = report.finding("out-of-memory")
     assert (finding["bytes"], finding["evidence"]["request_bytes"]) == (None, None)
-    assert (finding["evidence"]["call"], finding["site"]["line"]) == (call, line_of(script, "refused"))
+    assert (finding["evidence"]["call"], finding["site"]["line"]) == (
+        call,
+        line_of(script, "refused"),
+    )
     assert rows(finding)[0]["site"]["line"] == line_of(script, "weights")
     assert_explained(finding, node.books())
     for format in ("text", "markdown", "html", "perfetto"):
@@ -73,7 +76,9 @@ def test_other_failures_of_those_calls_leave_no_trace(node):
 
 
 def test_a_released_recorders_failed_launch_is_a_refusal(node):
-    node.configure(gpus=1).python("import minicuda as cuda; cuda.alloc(cuda.GiB); exit(1)", status=1)
+    node.configure(gpus=1).python(
+        "import minicuda as cuda; cuda.alloc(cuda.GiB); exit(1)", status=1
+    )
     (path,) = node.trace_files()
     with path.open("a") as trace:
         trace.write('{"ev":"failure","t":9000000,"call":"cuLaunchKernel","result":2,"site":0}\n')
@@ -98,7 +103,9 @@ def test_pytorchs_first_launch_of_a_kernel_on_a_full_gpu(node, kept):
     job = node.configure(gpus=1, module_mb=64).python(script, status=1)
     assert "CUDA error: out of memory" in job.stderr
     report = node.report()
-    assert report.problems == [("out-of-memory", "working-set" if kept else "cache-starves-library")]
+    assert report.problems == [
+        ("out-of-memory", "working-set" if kept else "cache-starves-library")
+    ]
     finding = report.finding("out-of-memory")
     assert (finding["bytes"], finding["site"]["line"]) == (None, line_of(script, "refused"))
     assert total(finding, "tensors" if kept else "cache") > 15 * GiB

@@ -155,7 +155,11 @@ COMPILED = """
 
 def compiling(node):
     cache = node.dir.with_name(f"{node.dir.name}-cache")
-    return {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_HOME": cache, "TORCHINDUCTOR_COMPILE_THREADS": 1}
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": cache,
+        "TRITON_HOME": cache,
+        "TORCHINDUCTOR_COMPILE_THREADS": 1,
+    }
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
@@ -189,7 +193,10 @@ def test_a_triton_kernel_that_cannot_be_loaded(node):
     assert "out of memory" in node.python(script, env=compiling(node), status=1).stderr
     finding = node.report().finding("out-of-memory")
     assert (finding["severity"], finding["bytes"]) == ("error", None)
-    assert (finding["site"]["file"], finding["site"]["line"]) == (str(script), line_of(script, "step"))
+    assert (finding["site"]["file"], finding["site"]["line"]) == (
+        str(script),
+        line_of(script, "step"),
+    )
 
 
 def test_a_graphed_step(node):

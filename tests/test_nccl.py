@@ -251,7 +251,9 @@ def test_a_barrier_before_set_device(node, ranks, fixed):
         assert "set_device" in finding["fix"]
 
 
-@pytest.mark.parametrize(("ranks", "fixed"), [(2, False), (2, True), (4, False), (4, True), (8, False)])
+@pytest.mark.parametrize(
+    ("ranks", "fixed"), [(2, False), (2, True), (4, False), (4, True), (8, False)]
+)
 def test_all_gather_object_on_gpu_tensors_is_said_once(node, ranks, fixed):
     """pytorch/pytorch#150798"""
     source = f"""

@@ -12,7 +12,9 @@ HOLDER = """
     print("holding")
     sys.stdin.read()
 """
-REFUSED = "import minicuda as cuda; cuda.alloc(2 * cuda.GiB); cuda.launch(100); cuda.alloc(6 * cuda.GiB)"
+REFUSED = (
+    "import minicuda as cuda; cuda.alloc(2 * cuda.GiB); cuda.launch(100); cuda.alloc(6 * cuda.GiB)"
+)
 
 
 def rank(number):
@@ -37,7 +39,9 @@ def test_another_ranks_share_comes_from_its_trace(node, lists, shift):
 @pytest.mark.parametrize("lists", ["zero-bytes", "container"])
 def test_an_outsider_without_a_size_is_unexplained_and_not_zero(node, lists):
     node.configure(gpus=1, nvml_lists=lists)
-    holder = node.start_python(HOLDER, record=False, env={"GPUSIM_CONTAINER": 1}).wait_for("holding")
+    holder = node.start_python(HOLDER, record=False, env={"GPUSIM_CONTAINER": 1}).wait_for(
+        "holding"
+    )
     node.python(REFUSED, status=1)
     finding = node.report().finding("out-of-memory")
     assert finding["cause"] == "unknown"

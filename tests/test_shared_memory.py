@@ -1,4 +1,4 @@
-"""Memory shared between processes by shareable handles, in a library that gpuwatch does not know."""
+"""Memory that processes share by handles, in a library that gpuwatch does not know."""
 
 import json
 
@@ -11,11 +11,13 @@ CONNECT = """
     import os, sys, time, minicuda as cuda
     rank = int(os.environ["LOCAL_RANK"])
     def mapped(handle):
-        cuda.call("cuMemMap", cuda.result("cuMemAddressReserve", 10 * cuda.MiB, 0, 0, 0), 10 * cuda.MiB, 0, handle, 0)
+        address = cuda.result("cuMemAddressReserve", 10 * cuda.MiB, 0, 0, 0)
+        cuda.call("cuMemMap", address, 10 * cuda.MiB, 0, handle, 0)
         return handle
     def buffers():
         cuda.set_device(rank)
-        return [mapped(cuda.result("cuMemCreate", 10 * cuda.MiB, cuda.properties(rank), 0)) for _ in range(24)]
+        here = cuda.properties(rank)
+        return [mapped(cuda.result("cuMemCreate", 10 * cuda.MiB, here, 0)) for _ in range(24)]
     def connect():
         descriptor = cuda.result("cuMemExportToShareableHandle", buffers()[0], 1, 0)
         with open(f"offer{rank}", "ab") as offer:

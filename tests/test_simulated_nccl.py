@@ -101,7 +101,11 @@ def test_a_ring_is_connected_at_its_first_collective_by_the_proxy_thread(node, o
     node.configure(nccl_channels=4, nccl_set_up_thread=old).python(nccl_job(node, 2, source))
     for trace in node.traces():
         on_main = {line["id"]: line.get("main", False) for line in trace if line["ev"] == "site"}
-        shared = [line for line in trace if line["ev"] == "alloc" and line["kind"] in ("virtual", "imported")]
+        shared = [
+            line
+            for line in trace
+            if line["ev"] == "alloc" and line["kind"] in ("virtual", "imported")
+        ]
         blocks = [(line["kind"], line["bytes"] // MiB, on_main[line["site"]]) for line in shared]
         tables = [("virtual", 2, not old)] * 12
         buffers = [("virtual", 10, False)] * 4 + [("virtual", 2, False)] * 4

@@ -419,7 +419,8 @@ def test_modules_take_memory_when_loaded_and_other_kernels_at_their_first_launch
         def note():
             taken.append((start - cuda.mem_info()[0]) // MiB)
         module = result("cuModuleLoadData", b""); note()
-        call("cuLaunchKernel", result("cuModuleGetFunction", module, b"f"), *[1] * 6, 0, 0, 0, 0); note()
+        kernel = result("cuModuleGetFunction", module, b"f")
+        call("cuLaunchKernel", kernel, *[1] * 6, 0, 0, 0, 0); note()
         call("cuModuleUnload", module); note()
         cuda.launch(5); note()
         print(taken)

@@ -1,4 +1,4 @@
-"""Spawned ranks, one for each GPU, save to one path, and resume from whichever copy was written last.
+"""Spawned ranks, one for each GPU, save to one path and resume from the last copy written.
 
 Run with: python resume.py
 """

@@ -215,6 +215,7 @@ impl Program {
             site_live: *row,
             allocations,
             frees,
+            launches: 0,
         }
     }
 
