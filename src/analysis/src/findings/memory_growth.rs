@@ -71,7 +71,7 @@ pub(super) fn advice(climb: &Climb, ran_out: bool) -> Advice {
     match climb.shape {
         _ if climb.key.0 == Kind::Imported => Advice::new(
             "memory that is imported from another process stays mapped, and its owner cannot free it",
-            "close each imported handle when its work is done (cudaIpcCloseMemHandle)",
+            "close each imported handle when its work is done (cudaIpcCloseMemHandle; for a shareable handle, cuMemUnmap and cuMemRelease)",
             None,
         ),
         Shape::Communicators => Advice::new(

@@ -32,9 +32,9 @@ impl Trace {
 
     /// Whether it imported there, not through NCCL, under a recorder that wrote no `share` lines.
     pub(crate) fn imports_in_unknown_way(&self, usage: &Usage) -> bool {
-        let mut imports = usage.rows.iter().filter(|(key, _)| key.0 == Kind::Imported);
-        self.shares.is_empty()
-            && imports
-                .any(|(key, _)| self.stack(key.1).and_then(|stack| stack.library()) != Some(NCCL))
+        let imports = || usage.rows.iter().filter(|(key, _)| key.0 == Kind::Imported);
+        let by_nccl = |site| self.stack(site).and_then(|stack| stack.library()) == Some(NCCL);
+        let only_nccl = imports().next().is_some() && imports().all(|(key, _)| by_nccl(key.1));
+        self.shares.is_empty() && usage.totals.imports > 0 && !only_nccl
     }
 }
