@@ -126,7 +126,7 @@ def venv(name: str) -> Path:
 
     def install() -> None:
         if name == "torch":
-            say("PyTorch for CUDA is about 3.2 GB to download and 5.7 GB on disk, once.")
+            say("PyTorch for CUDA is about 3.3 GB to download and 6 GB on disk, once.")
         say(f"Installing {requirements(name).relative_to(ROOT)} in {folder}")
         if not (folder / "bin/pip").exists():
             run(sys.executable, "-m", "venv", folder)
