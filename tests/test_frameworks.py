@@ -171,6 +171,7 @@ def test_a_compiled_model(node, mode):
     assert any(file.startswith(str(compiling(node)["TORCHINDUCTOR_CACHE_DIR"])) for file in files)
     largest = report["top_sites"][0]["site"]
     assert (largest["file"], largest["line"]) == (str(script), line_of(script, "step"))
+    assert "current_callable" not in node.report_text()
 
 
 def test_a_refusal_in_a_compiled_backward_pass_names_the_users_line(node):

@@ -16,6 +16,7 @@ EVENTFUL = """
     kept = cuda.alloc(100 * cuda.MiB)
     cuda.free(cuda.alloc(30 * cuda.MiB))
     cuda.alloc_pinned(cuda.MiB)
+    cuda.ipc_export(kept)
     cuda.status("cuMemFree_v2", 12345)
     os.environ["RANK"] = "1"
     cuda.set_device(1)
@@ -61,7 +62,7 @@ def test_every_line_matches_the_schema_and_has_no_other_fields(node):
     for line in node.trace():
         validator.validate(line)
         assert undocumented(line, events[line["ev"]]) == []
-    rare = {"heartbeat", "reparented", "note", "resume"}
+    rare = {"heartbeat", "reparented", "note", "resume", "granted"}
     assert {line["ev"] for line in node.trace()} >= events.keys() - rare
 
 

@@ -182,10 +182,11 @@ pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
         {
             place += &format!(" ({library})");
         }
+        let backward = (site.stack.as_ref()).is_some_and(|stack| stack.is_backward_thread());
         let source = site
             .site
             .as_ref()
-            .filter(|site| !site.source_changed)
+            .filter(|site| !site.source_changed && !backward)
             .and_then(|site| site.source.as_deref());
         let cells = vec![
             bytes(site.peak_bytes),
