@@ -46,7 +46,11 @@ def test_on_simulated_gpus_it_says_so_and_passes_nothing_that_needs_hardware(nod
     assert passed == ["PyTorch's tensors, gradient mode and refusals are recorded"]
     assert "1 passed, 0 failed, 18 could not be tried" in output
     doubts = [t for t, (_, reason) in results.items() if not reason.startswith("only hardware can")]
-    assert set(doubts) <= {*passed, "recording adds at most 2% to a training step"}
+    by_machine = {
+        "which pids NVML gives inside a container",
+        "recording adds at most 2% to a training step",
+    }
+    assert set(doubts) <= {*passed, *by_machine}
     assert about(results, "imported handle")[1].endswith("imported on device 1, names device 0")
     assert "it names nothing" in about(results, "multicast")[1]
     assert "1536 KiB takes 2048 KiB" in about(results, "pages")[1]
