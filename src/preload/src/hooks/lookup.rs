@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Outcome, Pointer, table};
+use super::{Outcome, Pointer, all};
 use crate::link::objects;
 
 pub fn answer(name: *const c_char, out: Pointer<*mut c_void>) -> impl FnOnce(Outcome) {
@@ -20,7 +20,7 @@ pub fn answer(name: *const c_char, out: Pointer<*mut c_void>) -> impl FnOnce(Out
         // SAFETY: the driver has just read the name as a C string.
         let name = unsafe { CStr::from_ptr(name) };
         let forms = || {
-            table::HOOKS.iter().filter(|hook| {
+            all().filter(|hook| {
                 matches!(
                     hook.name.as_bytes().strip_prefix(name.to_bytes()),
                     Some([] | [b'_', ..])

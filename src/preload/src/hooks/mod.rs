@@ -33,9 +33,10 @@ use refusals::OnlyRefusals;
 /// another interposer.
 const WRAPPERS: usize = 2;
 
+#[derive(Clone, Copy)]
 pub struct Hook {
     name: &'static str,
-    wrappers: fn() -> [*mut c_void; WRAPPERS],
+    wrappers: [*mut c_void; WRAPPERS],
     state: &'static State,
 }
 
@@ -55,7 +56,7 @@ impl Hook {
     }
 
     /// What to hand the program in place of `function`.
-    pub fn wrap(&'static self, function: *mut c_void) -> *mut c_void {
+    pub fn wrap(self, function: *mut c_void) -> *mut c_void {
         if config::is_off() {
             return function;
         }
@@ -65,24 +66,25 @@ impl Hook {
             .iter()
             .position(|slot| slot.claim(function.addr()));
         self.state.missed.fetch_or(slot.is_none(), Relaxed);
-        slot.map_or(function, |slot| (self.wrappers)()[slot])
+        slot.map_or(function, |slot| self.wrappers[slot])
     }
 }
 
+fn all() -> impl Iterator<Item = Hook> {
+    table::HOOKS.iter().map(|hook| hook())
+}
+
 /// The hook of exactly this name.
-pub fn named(name: &CStr) -> Option<&'static Hook> {
+pub fn named(name: &CStr) -> Option<Hook> {
     let [b'c', b'u', b'A'..=b'Z', ..] = name.to_bytes() else {
         return None;
     };
-    table::HOOKS
-        .iter()
-        .find(|hook| hook.name.as_bytes() == name.to_bytes())
+    all().find(|hook| hook.name.as_bytes() == name.to_bytes())
 }
 
 /// The calls that the program may have made unseen.
 pub fn missed() -> impl Iterator<Item = &'static str> {
-    table::HOOKS
-        .iter()
+    all()
         .filter(|hook| hook.state.missed.load(Relaxed))
         .map(|hook| hook.name)
 }
@@ -229,7 +231,8 @@ impl<T: Copy> Pointer<T> {
 /// with the sections for its code and its data.
 macro_rules! hooks {
     ($($([$code:literal, $data:literal])? $name:ident($($argument:ident: $type:ty),*) => $handler:expr;)*) => {
-        pub static HOOKS: &[Hook] = &[$($name::hook()),*];
+        /// One pointer for each hook: every pointer here is relocated in every process that starts.
+        pub static HOOKS: &[fn() -> Hook] = &[$($name::hook),*];
 
         $(
             #[allow(non_snake_case, clippy::too_many_arguments)]
@@ -241,11 +244,10 @@ macro_rules! hooks {
                     Err(_) => unreachable!(),
                 };
 
-                // Before Rust 1.89 a constant cannot point to a static that changes.
-                pub const fn hook() -> Hook {
+                pub fn hook() -> Hook {
                     Hook {
                         name: stringify!($name),
-                        wrappers: || [wrapper as *mut c_void, second_wrapper as *mut c_void],
+                        wrappers: [wrapper as *mut c_void, second_wrapper as *mut c_void],
                         state: &STATE,
                     }
                 }

@@ -83,7 +83,7 @@ fn is_gpuwatch(address: *mut c_void) -> bool {
 /// to match: some callers crash on a null with no error.
 unsafe fn behind_export(
     real: Dlsym,
-    hook: &'static Hook,
+    hook: Hook,
     export: *mut c_void,
     caller: Option<usize>,
 ) -> *mut c_void {
