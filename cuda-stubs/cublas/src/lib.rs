@@ -5,42 +5,16 @@
 
 #![allow(non_snake_case)]
 
-use sim_core::ffi::{Out, fetch, finish};
+use sim_core::ffi::{Out, finish};
+use sim_core::runtime_calls;
 
 const ALLOC_FAILED: i32 = 3;
 const EXECUTION_FAILED: i32 = 13;
 const HANDLE_BYTES: u64 = 8 * sim_core::MIB;
 
-#[repr(C)]
-struct Dim3(u32, u32, u32);
-
-unsafe extern "C" {
-    safe fn cudaMalloc(out: Out<u64>, bytes: u64) -> i32;
-    safe fn cudaFree(address: u64) -> i32;
-    safe fn cudaGetLastError() -> i32;
-    safe fn cudaLaunchKernel(
-        function: u64,
-        grid: Dim3,
-        block: Dim3,
-        parameters: u64,
-        shared: u64,
-        stream: u64,
-    ) -> i32;
-}
-
-/// Turns a failure of the runtime into `error`. The real library has a runtime of its own, so the
-/// program's last error must not keep it.
-fn check(code: i32, error: i32) -> Result<(), i32> {
-    if code == 0 {
-        return Ok(());
-    }
-    cudaGetLastError();
-    Err(error)
-}
-
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasCreate_v2(out: Out<u64>) -> i32 {
-    let memory = fetch(|address| check(cudaMalloc(address, HANDLE_BYTES), ALLOC_FAILED));
+    let memory = runtime_calls::allocate(HANDLE_BYTES, ALLOC_FAILED);
     finish(
         "cublasCreate_v2",
         memory.and_then(|address| out.set(address)),
@@ -51,7 +25,7 @@ pub extern "C" fn cublasCreate_v2(out: Out<u64>) -> i32 {
 pub extern "C" fn cublasDestroy_v2(handle: u64) -> i32 {
     finish(
         "cublasDestroy_v2",
-        check(cudaFree(handle), EXECUTION_FAILED),
+        runtime_calls::free(handle, EXECUTION_FAILED),
     )
 }
 
@@ -73,8 +47,7 @@ macro_rules! launches {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         pub extern "C" fn $name() -> i32 {
-            let code = cudaLaunchKernel(1, Dim3(1, 1, 1), Dim3(1, 1, 1), 0, 0, 0);
-            finish(stringify!($name), check(code, EXECUTION_FAILED))
+            finish(stringify!($name), runtime_calls::launch(1, 0, EXECUTION_FAILED))
         }
     )*};
 }
