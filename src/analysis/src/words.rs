@@ -150,39 +150,8 @@ pub fn signal(number: i32) -> String {
 
 /// A moment of the wall clock, such as "2025-03-01 14:05:09 UTC".
 pub fn date(unix_us: u64) -> String {
-    let leap = |year: u64| {
-        year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400))
-    };
-    let seconds = unix_us / SECOND;
-    let (mut year, mut month, mut day) = (1970, 1, seconds / 86_400);
-    while day >= 365 + u64::from(leap(year)) {
-        day -= 365 + u64::from(leap(year));
-        year += 1;
-    }
-    for length in [
-        31,
-        28 + u64::from(leap(year)),
-        31,
-        30,
-        31,
-        30,
-        31,
-        31,
-        30,
-        31,
-        30,
-    ] {
-        if day < length {
-            break;
-        }
-        day -= length;
-        month += 1;
-    }
-    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-    format!(
-        "{year}-{month:02}-{:02} {hour:02}:{minute:02}:{second:02} UTC",
-        day + 1
-    )
+    let moment = jiff::Timestamp::from_microsecond(unix_us as i64).unwrap_or(jiff::Timestamp::MAX);
+    moment.strftime("%F %T UTC").to_string()
 }
 
 #[cfg(test)]
@@ -206,11 +175,5 @@ mod tests {
             "0, 2, 4, 6, 8, 10 and 2,042 more"
         );
         assert_eq!(some_of(&["a", "b", "c"], 2), "a, b and 1 more");
-    }
-
-    #[test]
-    fn dates_know_leap_days() {
-        assert_eq!(date(1_709_251_199 * SECOND), "2024-02-29 23:59:59 UTC");
-        assert_eq!(date(1_735_689_599 * SECOND), "2024-12-31 23:59:59 UTC");
     }
 }

@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use gpuwatch_trace::settings::{self, OFF, ON, is_one_of};
+
 use crate::system::{environment, stderr};
 
 const DEFAULT_MAX_BYTES: u64 = 256_000_000;
@@ -44,24 +46,16 @@ struct Start {
 
 static START: OnceLock<Start> = OnceLock::new();
 
-fn with_variable<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
-    let value = environment::get(name.to_bytes())?;
+fn with_variable<T>(name: &str, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+    let value = environment::get(name.as_bytes())?;
     (!value.is_empty()).then(|| read(value))
 }
-
-fn is_one_of(value: &[u8], words: &[&str]) -> bool {
-    let value = value.trim_ascii();
-    (words.iter()).any(|word| value.eq_ignore_ascii_case(word.as_bytes()))
-}
-
-const OFF: &[&str] = &["off", "0", "false", "no"];
-const ON: &[&str] = &["on", "1", "true", "yes"];
 
 pub fn remember_start() {
     let (mut cwd, mut directory) = (FixedPath([0; 1024]), FixedPath([0; 1024]));
     // SAFETY: the buffer has the stated size. The raw call never allocates, unlike `getcwd(3)`.
     unsafe { libc::syscall(libc::SYS_getcwd, cwd.0.as_mut_ptr(), cwd.0.len()) };
-    with_variable(c"GPUWATCH_DIR", |value| {
+    with_variable(settings::DIRECTORY, |value| {
         if value.len() < directory.0.len() {
             directory.0[..value.len()].copy_from_slice(value);
         }
@@ -79,7 +73,7 @@ pub fn is_off() -> bool {
     // A set-uid program must not create files where its caller's environment says.
     // SAFETY: `getauxval` has no preconditions.
     let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    let asked = with_variable(c"GPUWATCH", |value| is_one_of(value, OFF));
+    let asked = with_variable(settings::SWITCH, |value| is_one_of(value, OFF));
     privileged || asked.unwrap_or_else(|| START.get().is_some_and(|start| start.off))
 }
 
@@ -90,11 +84,11 @@ pub fn start_directory() -> Option<PathBuf> {
 }
 
 /// Reads one setting; a bad value gets one line on stderr and the default.
-fn setting<T>(name: &CStr, expected: &str, parse: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
+fn setting<T>(name: &str, expected: &str, parse: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
     with_variable(name, |value| {
         let parsed = parse(value);
         if parsed.is_none() {
-            let (name, value) = (name.to_string_lossy(), String::from_utf8_lossy(value));
+            let value = String::from_utf8_lossy(value);
             stderr::say(&format!("ignoring {name}={value:?}: expected {expected}"));
         }
         parsed
@@ -103,11 +97,11 @@ fn setting<T>(name: &CStr, expected: &str, parse: impl FnOnce(&[u8]) -> Option<T
 
 impl Config {
     pub fn from_environment() -> Self {
-        setting(c"GPUWATCH", "on or off; recording is on", |value| {
+        setting(settings::SWITCH, "on or off; recording is on", |value| {
             is_one_of(value, ON).then_some(())
         });
         let guard = setting(
-            c"GPUWATCH_GUARD",
+            settings::GUARD,
             "warn, abort or off; the guard is off",
             |value| {
                 let modes = [
@@ -120,7 +114,7 @@ impl Config {
             },
         );
         let max_bytes = setting(
-            c"GPUWATCH_MAX_MB",
+            settings::MAX_MB,
             "a number, 0.1 or more; using 256",
             |value| {
                 let megabytes: f64 = std::str::from_utf8(value).ok()?.trim().parse().ok()?;
@@ -128,9 +122,9 @@ impl Config {
                     .then_some((megabytes * 1e6) as u64)
             },
         );
-        let directory = with_variable(c"GPUWATCH_DIR", |value| OsStr::from_bytes(value).into())
+        let directory = with_variable(settings::DIRECTORY, |value| OsStr::from_bytes(value).into())
             .or_else(|| START.get()?.directory.get())
-            .unwrap_or_else(|| PathBuf::from("trace"));
+            .unwrap_or_else(|| settings::DEFAULT_DIRECTORY.into());
         Self {
             directory: start_directory().unwrap_or_default().join(directory),
             guard: guard.unwrap_or(GuardMode::Off),

@@ -7,16 +7,14 @@ use std::ffi::CStr;
 
 use gpuwatch_trace::{Gpu, Micros, Ordinal};
 
+pub use gpuwatch_trace::results::{NO_DEVICE, OUT_OF_MEMORY, SUCCESS};
+
 use crate::link::{Scope, Symbol};
 
 /// A `CUresult`.
 pub type Status = i32;
 /// A context, stream, pool, array or other opaque pointer of the driver's.
 pub type Handle = usize;
-
-pub const SUCCESS: Status = 0;
-pub const OUT_OF_MEMORY: Status = 2;
-pub const NO_DEVICE: Status = 100;
 
 /// Calls a driver function, declared by its arguments' types. True if it exists and succeeds.
 macro_rules! ask {

@@ -32,7 +32,7 @@ pub fn version() -> &'static str {
 #[derive(Clone, Debug, clap::Args)]
 pub struct ReportArgs {
     /// Trace files, or directories to search recursively
-    #[arg(value_name = "PATH", default_value = "trace", value_hint = clap::ValueHint::AnyPath)]
+    #[arg(value_name = "PATH", default_value = gpuwatch_trace::settings::DEFAULT_DIRECTORY, value_hint = clap::ValueHint::AnyPath)]
     paths: Vec<PathBuf>,
 
     /// List the runs in the traces, the newest first

@@ -7,6 +7,8 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use gpuwatch_trace::settings;
+
 const NAME: &str = "libgpuwatch.so";
 
 /// The library that came with this program, by its real path.
@@ -92,6 +94,12 @@ pub fn preload_list(library: &Path, existing: &OsStr) -> OsString {
     });
     entries.insert(usize::from(sanitizer), library.as_os_str());
     entries.join(OsStr::new(":"))
+}
+
+/// Where the recorder would write, in this environment.
+pub fn trace_directory() -> PathBuf {
+    let given = env::var_os(settings::DIRECTORY).filter(|value| !value.is_empty());
+    given.unwrap_or(settings::DEFAULT_DIRECTORY.into()).into()
 }
 
 #[cfg(test)]

@@ -33,7 +33,10 @@ mod process;
 mod quick;
 mod reader;
 mod record;
+pub mod results;
+pub mod settings;
 mod stack;
+pub mod variables;
 mod writer;
 
 pub use device::*;

@@ -69,11 +69,8 @@ pub struct Item {
 
 /// Reads a trace in bounded memory. Blank lines, unknown events and unknown fields are passed
 /// over. Files joined with `cat` show as a further [`Record::Process`].
-///
-/// The iterator can be polled again after `None`, to follow a file that grows.
 pub struct Reader<R> {
     source: R,
-    growing: bool,
     /// The start of a line whose end has not been read yet.
     partial: Vec<u8>,
     /// The rest of the current line is being thrown away.
@@ -82,28 +79,14 @@ pub struct Reader<R> {
 }
 
 impl<R: BufRead> Reader<R> {
-    /// Reads a finished file: a last line without its newline is taken as it is.
+    /// A last line without its newline is taken as it is.
     pub fn new(source: R) -> Self {
         Self {
             source,
-            growing: false,
             partial: Vec::new(),
             overlong: false,
             lines: Lines::default(),
         }
-    }
-
-    /// Reads a file that is still written: a last line waits for its newline.
-    pub fn growing(source: R) -> Self {
-        Self {
-            growing: true,
-            ..Self::new(source)
-        }
-    }
-
-    /// The underlying source.
-    pub fn source_mut(&mut self) -> &mut R {
-        &mut self.source
     }
 
     /// How many lines have been read.
@@ -115,7 +98,7 @@ impl<R: BufRead> Reader<R> {
     fn advance(&mut self) -> io::Result<bool> {
         let buffer = self.source.fill_buf()?;
         if buffer.is_empty() {
-            if self.growing || self.partial.is_empty() {
+            if self.partial.is_empty() {
                 return Ok(false);
             }
             self.lines.take(&std::mem::take(&mut self.partial));

@@ -1,6 +1,5 @@
 //! The reader, on each kind of damage and at its limits.
 
-use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
 
 use gpuwatch_trace::{Damage, Item, MAX_DEPTH, MAX_LINE_BYTES, Reader};
@@ -139,18 +138,6 @@ fn the_limit_on_nesting_is_exact_and_counts_neither_text_nor_siblings() {
         read(beat_with(&after_backslash)),
         [(1, Err(Damage::TooDeep))]
     );
-}
-
-#[test]
-fn a_growing_file_gives_each_line_once_it_is_whole() {
-    let mut reader = Reader::growing(VecDeque::new());
-    let mut append = |text: &str| {
-        reader.source_mut().extend(text.bytes());
-        outcomes(&mut reader)
-    };
-    assert_eq!(append(r#"{"ev":"heartbeat","t":1"#), []);
-    assert_eq!(append("2}"), []);
-    assert_eq!(append("\n{"), [(1, Ok(12))]);
 }
 
 #[test]

@@ -11,8 +11,6 @@ use crate::system::{self, file_identity};
 
 /// Disk space is claimed this far ahead, so that a disk that fills leaves room to say so.
 const AHEAD_BYTES: u64 = 64 << 10;
-/// History stops when less than this is free, or 2% of a smaller file system.
-const FREE_SPACE_FLOOR: u64 = 128 << 20;
 
 /// The longest that a last note can be.
 const NOTE_BYTES: usize = 256;
@@ -197,7 +195,7 @@ impl Sink {
 
     pub fn is_below_floor(&self) -> bool {
         system::space(&self.path)
-            .is_some_and(|(total, free)| free < FREE_SPACE_FLOOR.min(total / 50))
+            .is_some_and(|(total, free)| gpuwatch_trace::settings::is_nearly_full(total, free))
     }
 
     pub fn is_deleted(&self) -> bool {

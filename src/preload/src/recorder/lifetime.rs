@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 
 use gpuwatch_trace::{Gap, Python};
 
-use super::{Recorder, surveyor, upkeep, writer};
+use super::{Recorder, surveyor, writer};
 use crate::config::{self, Config};
 use crate::link::objects;
 use crate::stack::{self, python};
@@ -76,7 +76,7 @@ fn make() {
     stack::look_for_new_libraries();
     let mut first_line = identity::begin();
     first_line.python = python::describe();
-    first_line.heartbeat_ms = Some(upkeep::HEARTBEAT / system::MILLISECOND);
+    first_line.heartbeat_ms = Some(gpuwatch_trace::settings::HEARTBEAT_MS);
     // SAFETY: the pointer is null or to a value that is kept for good, which the fork copied.
     first_line.forked_from = unsafe { INHERITED.load(Acquire).as_ref() }.map(Recorder::as_parent);
 

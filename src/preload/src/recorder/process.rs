@@ -87,7 +87,8 @@ impl Call {
             site: self.rare_site(),
             t: recorder.now(),
             result: self.status,
-            visible_devices: identity::variables().remove("CUDA_VISIBLE_DEVICES"),
+            visible_devices: identity::variables()
+                .remove(gpuwatch_trace::variables::CUDA_VISIBLE_DEVICES),
             driver_version: driver::version(),
             device_count: succeeded.then(driver::device_count).flatten(),
         };

@@ -16,7 +16,7 @@ use crate::system::latch::Held;
 use crate::system::{self, MILLISECOND, SECOND, host, identity, procfs};
 
 /// The longest silence of a live process.
-pub const HEARTBEAT: u64 = 5 * SECOND;
+const HEARTBEAT: u64 = gpuwatch_trace::settings::HEARTBEAT_MS * MILLISECOND;
 /// A sample or heartbeat is due a little earlier, since it waits for a tick.
 const BEAT_DUE: u64 = HEARTBEAT - 250 * MILLISECOND;
 const IDLE_AFTER: u64 = 2 * SECOND;

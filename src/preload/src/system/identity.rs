@@ -5,47 +5,12 @@ use std::ffi::CStr;
 use std::os::unix::fs::MetadataExt;
 use std::{fs, iter};
 
+use gpuwatch_trace::variables::{FAMILIES, GPUWATCH_RUN, LOCAL_RANK, RECORDED};
 use gpuwatch_trace::{Process, ProcessInfo};
 
 use super::{environment, procfs};
 use crate::hash::mix;
 use crate::secrets;
-
-/// The global rank, in the order of precedence: torchrun's wins under `srun` or `mpirun`.
-const RANK_VARIABLES: &[&str] = &[
-    "RANK",
-    "OMPI_COMM_WORLD_RANK",
-    "PMI_RANK",
-    "PMIX_RANK",
-    "SLURM_PROCID",
-];
-
-/// With the rank's, the only variables that are ever recorded. Each is named in full: a prefix
-/// would one day match a secret.
-#[rustfmt::skip]
-const VARIABLES: &[&str] = &[
-    "GPUWATCH_RUN",
-    // The driver and the container runtime.
-    "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_MODULE_LOADING", "NVIDIA_VISIBLE_DEVICES",
-    // Allocators, and caps on memory.
-    "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING",
-    "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE", "CUPY_GPU_MEMORY_LIMIT",
-    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_DEVICE_MEMORY_LIMIT", "CUDA_DEVICE_MEMORY_LIMIT_0",
-    // Where generated code is kept.
-    "TORCHINDUCTOR_CACHE_DIR",
-    // torchrun, Accelerate, DeepSpeed and Lightning.
-    "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE",
-    "NODE_RANK", "CROSS_RANK", "MASTER_ADDR", "MASTER_PORT",
-    "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS",
-    // SLURM.
-    "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS", "SLURM_NNODES", "SLURM_JOB_ID",
-    "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_RESTART_COUNT",
-    // MPI.
-    "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "OMPI_MCA_ess_base_jobid", "PMIX_NAMESPACE", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
-    // Ray and vLLM.
-    "RAY_JOB_ID", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL", "VLLM_DP_SIZE",
-];
 
 pub const COMMAND_BYTES: usize = 4096;
 
@@ -54,11 +19,10 @@ pub type Variables = BTreeMap<String, String>;
 /// The listed variables as they are now. Frameworks set them late, so `/proc` would be stale.
 pub fn variables() -> Variables {
     environment::collect(|found: &mut Variables, name, value| {
-        let mut listed = RANK_VARIABLES.iter().chain(VARIABLES);
-        if let Some(&name) = listed.find(|listed| listed.as_bytes() == name) {
+        if let Some(&name) = RECORDED.iter().find(|listed| listed.as_bytes() == name) {
             let value = String::from_utf8_lossy(&value[..value.len().min(4095)]);
             // Runs are told apart by their names, so masking must not make two alike.
-            let value = if name == "GPUWATCH_RUN" {
+            let value = if name == GPUWATCH_RUN {
                 value.into_owned()
             } else {
                 secrets::mask_text(&value)
@@ -71,12 +35,16 @@ pub fn variables() -> Variables {
 pub fn rank(variables: &Variables) -> Option<u32> {
     let number = |name: &&str| variables.get(*name)?.trim().parse().ok();
     // Lightning sets only a local rank: an outer launcher's rank is then not this process's.
-    let stated = if variables.contains_key("LOCAL_RANK") {
-        &RANK_VARIABLES[..1]
+    let families = if variables.contains_key(LOCAL_RANK) {
+        1
     } else {
-        RANK_VARIABLES
+        FAMILIES.len()
     };
-    stated.iter().find_map(number)
+    let mut names = FAMILIES
+        .iter()
+        .take(families)
+        .flat_map(|family| family.rank);
+    names.find_map(number)
 }
 
 fn random_id() -> String {

@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 use std::env;
 
 use gpuwatch_analysis::words::{bytes, count};
+use gpuwatch_trace::results::*;
 
 use super::child::{Children, Trouble};
 use super::probe::{Failed, Machine, Probe, Route};
 use super::sheet::Sheet;
 
-const NO_DEVICE: i32 = 100;
 const ASK_FOR_GPUS: &str = "on a GPU machine, ask for GPUs: `docker run --gpus all`, \
     `srun --gpus=1`, or the limit nvidia.com/gpu in Kubernetes";
 const CHECK_THE_DRIVER: &str =
@@ -29,27 +29,27 @@ fn explain(failed: &Failed) -> (String, &'static str) {
             "this libcuda.so.1 is incomplete",
             "take the folder that holds it out of LD_LIBRARY_PATH",
         ),
-        Some(2) => (
+        Some(OUT_OF_MEMORY) => (
             "the GPU is full",
             "see what holds it with `nvidia-smi`, or choose another with CUDA_VISIBLE_DEVICES",
         ),
-        Some(34) => (
+        Some(STUB_LIBRARY) => (
             "this libcuda.so.1 is the toolkit's stub",
             "take the stubs folder out of LD_LIBRARY_PATH",
         ),
-        Some(46) => (
+        Some(DEVICE_UNAVAILABLE) => (
             "the GPU is busy, or in an exclusive mode",
             "wait for its process to end, or choose another with CUDA_VISIBLE_DEVICES",
         ),
-        Some(101) => (
+        Some(INVALID_DEVICE) => (
             "a GPU is named wrongly",
             "list each GPU once in CUDA_VISIBLE_DEVICES",
         ),
-        Some(802) => (
+        Some(SYSTEM_NOT_READY) => (
             "the system is not ready",
             "on a machine with NVSwitch, start nvidia-fabricmanager",
         ),
-        Some(803 | 804) => (
+        Some(DRIVER_MISMATCH | COMPAT_NOT_SUPPORTED) => (
             "libcuda.so.1 does not suit the kernel's driver",
             "take any CUDA compat folder off the library path; after a driver update, reboot",
         ),
@@ -71,7 +71,7 @@ fn fail_with(sheet: &mut Sheet, topic: &str, trouble: &Trouble) {
 }
 
 fn no_gpu(sheet: &mut Sheet) {
-    match env::var_os("CUDA_VISIBLE_DEVICES") {
+    match env::var_os(gpuwatch_trace::variables::CUDA_VISIBLE_DEVICES) {
         Some(list) => sheet.warn(
             "GPUs",
             format_args!("no GPU is visible, and CUDA_VISIBLE_DEVICES is {list:?}"),

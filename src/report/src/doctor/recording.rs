@@ -8,12 +8,12 @@ use std::process::Command;
 use std::{env, path};
 
 use gpuwatch_analysis::words::bytes;
-use gpuwatch_trace::{COMMIT, ContextAction, Reader, Record, VERSION};
+use gpuwatch_trace::{COMMIT, ContextAction, Reader, Record, VERSION, settings};
 use serde::de::DeserializeOwned;
 
 use super::child::{self, Children, Reply, Trouble};
 use super::gpus::Driver;
-use super::probe::{Failed, Probe, Route, Scratch, TRIAL_BYTES};
+use super::probe::{Failed, Probe, Route, TRIAL_BYTES, scratch};
 use super::sheet::Sheet;
 
 const ROUTES: [(Route, &str); 3] = [
@@ -40,7 +40,7 @@ print('\\n%d' % trial())";
 pub struct Trial<'a> {
     library: &'a Path,
     driver: Driver,
-    scratch: Scratch,
+    scratch: tempfile::TempDir,
 }
 
 impl<'a> Trial<'a> {
@@ -53,8 +53,8 @@ impl<'a> Trial<'a> {
         trace_directory: Option<PathBuf>,
     ) -> Option<Self> {
         let temporary = path::absolute(env::temp_dir()).unwrap_or("/tmp".into());
-        let scratch = Scratch::within(&temporary)
-            .or_else(|error| Scratch::within(&trace_directory.ok_or(error)?))
+        let scratch = scratch(&temporary)
+            .or_else(|error| scratch(&trace_directory.ok_or(error)?))
             .inspect_err(|error| {
                 let text = format!("{} cannot be written: {error}", temporary.display());
                 sheet.fail("trial traces", text, "set TMPDIR to a writable directory");
@@ -74,8 +74,8 @@ impl<'a> Trial<'a> {
     ) -> Result<(Reply<T>, Vec<Record>), Trouble> {
         let directory = self.scratch.path().join(name);
         command
-            .env("GPUWATCH_DIR", &directory)
-            .env_remove("GPUWATCH");
+            .env(settings::DIRECTORY, &directory)
+            .env_remove(settings::SWITCH);
         let reply = children.run(child::preload(command, Some(self.library)))?;
         let files = fs::read_dir(directory).into_iter().flatten().flatten();
         let records = (files.filter_map(|file| File::open(file.path()).ok()))

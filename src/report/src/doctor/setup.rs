@@ -4,13 +4,11 @@ use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
 use gpuwatch_analysis::words::bytes;
+use gpuwatch_trace::settings;
 
 use super::child::{self, Children, Trouble};
 use super::probe::{Place, Probe};
 use super::sheet::Sheet;
-
-/// The recorder keeps no history below this, or below 2% of a smaller file system.
-const FREE_SPACE_FLOOR: u64 = 128 << 20;
 
 type Reasons = Vec<Option<String>>;
 
@@ -95,8 +93,8 @@ fn preload(sheet: &mut Sheet, entry: &Path, reason: Option<String>, library: Opt
 }
 
 pub fn switch(sheet: &mut Sheet) {
-    let value = env::var("GPUWATCH").unwrap_or_default();
-    if ["off", "0", "false", "no"].contains(&value.trim().to_lowercase().as_str()) {
+    let value = env::var(settings::SWITCH).unwrap_or_default();
+    if settings::is_one_of(value.as_bytes(), settings::OFF) {
         let text = format!("GPUWATCH={value} turns recording off");
         sheet.fail("settings", text, "unset GPUWATCH");
     }
@@ -105,8 +103,7 @@ pub fn switch(sheet: &mut Sheet) {
 /// The trace directory, if it exists and is writable.
 pub fn directory(sheet: &mut Sheet, children: &Children) -> Option<PathBuf> {
     const TOPIC: &str = "trace directory";
-    let given = env::var_os("GPUWATCH_DIR").filter(|value| !value.is_empty());
-    let given = PathBuf::from(given.unwrap_or("trace".into()));
+    let given = crate::library::trace_directory();
     let directory = path::absolute(&given).unwrap_or(given);
     let name = directory.display();
     let answer: Result<Result<Place, String>, Trouble> =
@@ -127,7 +124,7 @@ pub fn directory(sheet: &mut Sheet, children: &Children) -> Option<PathBuf> {
         false => "can be created",
     };
     match place.space {
-        Some((total, free)) if free < FREE_SPACE_FLOOR.min(total / 50) => sheet.warn(
+        Some((total, free)) if settings::is_nearly_full(total, free) => sheet.warn(
             TOPIC,
             format_args!("{name} has {} free, too little for history", bytes(free)),
             "free some space, or set GPUWATCH_DIR to another file system",

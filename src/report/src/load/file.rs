@@ -12,7 +12,7 @@ use gpuwatch_analysis::{Observed, Shared, Trace};
 use gpuwatch_trace::{Damage, Item, MAX_LINE_BYTES, Reader, Record};
 
 use super::decode::Packing;
-use super::find::Found;
+use super::find::{Found, named_as_trace};
 
 /// How much of a file is looked at to tell whether it is a trace.
 const SNIFF_BYTES: u64 = 64 << 10;
@@ -84,11 +84,6 @@ pub(super) struct Contents {
     offset: u64,
     lines: u64,
     turn: Turn,
-}
-
-pub(super) fn named_as_trace(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    name.contains(".jsonl") && (name.contains("-pid") || name.starts_with("rank"))
 }
 
 /// Opens a regular file. It does not wait, even if a pipe has taken the file's place.

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::Warning;
+use super::warning::Warning;
 
 /// A regular file.
 pub(super) struct Found {
@@ -14,6 +14,11 @@ pub(super) struct Found {
     pub name: String,
     /// Whether the user named it, so that passing it over needs a word.
     pub named: bool,
+}
+
+pub(super) fn named_as_trace(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.contains(".jsonl") && (name.contains("-pid") || name.starts_with("rank"))
 }
 
 /// Every regular file under `paths`, once however many links lead to it.
@@ -49,7 +54,7 @@ pub(super) fn files(paths: &[PathBuf], warnings: &mut Vec<Warning>) -> Vec<Found
                     named,
                 }),
                 Ok(_) if named => warn("is not a regular file or a directory".into()),
-                Err(error) if named || super::file::named_as_trace(&path) => {
+                Err(error) if named || named_as_trace(&path) => {
                     warn(format!("cannot be read: {error}"))
                 }
                 Ok(_) | Err(_) => {}

@@ -112,7 +112,7 @@ impl Traces {
             .min(MOST_THREADS)
             .min(total);
         std::thread::scope(|scope| {
-            // If no thread can be started, this one does all the work.
+            // A host at its limit of processes starts no thread, and is where a report is wanted.
             (1..threads).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
             work();
         });

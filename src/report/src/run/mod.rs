@@ -7,10 +7,10 @@ use std::io::{self, IsTerminal};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 use std::{env, fs, panic, thread};
 
-use gpuwatch_analysis::words::date;
+use gpuwatch_trace::settings;
 
 use crate::load::Traces;
 use crate::terminal::complain;
@@ -52,14 +52,7 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
     // Whatever can be refused is refused before the job starts.
     let library = library::preloadable().map_err(Failure::new)?;
     let view = View::prepare(&arguments.view)?;
-    let inherited = env::var_os("GPUWATCH_DIR")
-        .filter(|dir| !dir.is_empty())
-        .map(PathBuf::from);
-    let parent = arguments
-        .dir
-        .clone()
-        .or(inherited)
-        .unwrap_or_else(|| "trace".into());
+    let parent = (arguments.dir.clone()).unwrap_or_else(library::trace_directory);
     let directory = fresh_directory(&parent).map_err(|error| {
         Failure::new(format!(
             "cannot make a directory in {}: {error}; name another with --dir",
@@ -76,8 +69,8 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
     command
         .args(&arguments.command[1..])
         .env("LD_PRELOAD", preloads)
-        .env("GPUWATCH_DIR", &directory);
-    command.envs(arguments.guard.iter().map(|mode| ("GPUWATCH_GUARD", mode)));
+        .env(settings::DIRECTORY, &directory);
+    command.envs(arguments.guard.iter().map(|mode| (settings::GUARD, mode)));
     let status = supervise::supervise(&mut command);
     // This removes only an empty directory.
     let nothing_recorded = fs::remove_dir(&directory).is_ok();
@@ -130,11 +123,7 @@ fn fresh_directory(parent: &Path) -> io::Result<PathBuf> {
         .recursive(true)
         .mode(0o700)
         .create(parent)?;
-    let now = date(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
-    let stamp = now
-        .trim_end_matches(" UTC")
-        .replace(['-', ':'], "")
-        .replace(' ', "-");
+    let stamp = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string();
     let mut number = 1;
     loop {
         let suffix = if number > 1 {

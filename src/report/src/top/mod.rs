@@ -28,7 +28,7 @@ Keys: arrows, Page Up, Page Down, Home and End scroll; q quits.";
 #[derive(Clone, Debug, clap::Args)]
 pub struct TopArgs {
     /// Trace files, or directories to search recursively
-    #[arg(value_name = "PATH", default_value = "trace", value_hint = clap::ValueHint::AnyPath)]
+    #[arg(value_name = "PATH", default_value = gpuwatch_trace::settings::DEFAULT_DIRECTORY, value_hint = clap::ValueHint::AnyPath)]
     paths: Vec<PathBuf>,
 
     /// Follow this run, not the newest

@@ -1,12 +1,12 @@
 //! Tries the trace directory, and leaves it as it was: one that is missing is not created.
 
-use std::fs::{self, DirBuilder};
-use std::hash::{BuildHasher, RandomState};
+use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
 #[derive(Serialize, Deserialize)]
 pub struct Place {
@@ -16,25 +16,10 @@ pub struct Place {
 }
 
 /// A new private folder, removed with all in it when dropped.
-pub struct Scratch(PathBuf);
-
-impl Scratch {
-    pub fn within(parent: &Path) -> io::Result<Self> {
-        let random = RandomState::new().hash_one(());
-        let path = parent.join(format!(".gpuwatch-doctor-{random:016x}"));
-        DirBuilder::new().mode(0o700).create(&path)?;
-        Ok(Self(path))
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.0
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
+pub fn scratch(parent: &Path) -> io::Result<TempDir> {
+    let mut builder = tempfile::Builder::new();
+    let private = builder.permissions(Permissions::from_mode(0o700));
+    private.prefix(".gpuwatch-doctor-").tempdir_in(parent)
 }
 
 fn space(path: &Path) -> Option<(u64, u64)> {
@@ -60,7 +45,7 @@ pub fn try_out(directory: &Path) -> Result<Place, String> {
     let mut ancestors = directory.ancestors();
     let nearest = ancestors.find(|path| path.symlink_metadata().is_ok());
     let nearest = nearest.unwrap_or(directory);
-    Scratch::within(nearest)
+    scratch(nearest)
         .and_then(|scratch| fs::write(scratch.path().join("trial"), [0; 4096]))
         .map_err(|error| format!("{}: {error}", nearest.display()))?;
     Ok(Place {

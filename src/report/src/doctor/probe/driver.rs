@@ -68,7 +68,7 @@ macro_rules! call {
 }
 
 fn open_nvml() -> Result<Library, String> {
-    let nvml = Library::open(c"libnvidia-ml.so.1", 0)?;
+    let nvml = Library::open("libnvidia-ml.so.1", 0)?;
     call!(|name| nvml.symbol(name), c"nvmlInit_v2").map_err(|failed| failed.to_string())?;
     Ok(nvml)
 }
@@ -119,7 +119,7 @@ fn gpus(driver: Library, nvml: Option<Library>) -> Result<Vec<Gpu>, Failed> {
 }
 
 pub fn describe() -> Result<Machine, String> {
-    let driver = Library::open(c"libcuda.so.1", 0)?;
+    let driver = Library::open("libcuda.so.1", 0)?;
     let (find, mut version, nvml) = (|name| driver.symbol(name), 0, open_nvml());
     let versioned = call!(find, c"cuDriverGetVersion", &mut version => *mut i32);
     Ok(Machine {
@@ -150,7 +150,7 @@ pub fn allocate(gpu: i32, route: Route) -> Result<(), Failed> {
         Route::Linked => libc::RTLD_GLOBAL,
         _ => libc::RTLD_LOCAL,
     };
-    let driver = Library::open(c"libcuda.so.1", scope).ok();
+    let driver = Library::open("libcuda.so.1", scope).ok();
     let find = |name| match (driver, route) {
         (None, _) => ptr::null_mut(),
         (Some(_), Route::Linked) => library::linked(name),

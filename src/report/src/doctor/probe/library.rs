@@ -1,31 +1,28 @@
 //! The dynamic loader, as the probes use it. Libraries are never closed.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::error::Error;
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 
-/// A handle from `dlopen`.
+use libloading::os::unix;
+
 #[derive(Clone, Copy)]
-pub struct Library(*mut c_void);
+pub struct Library(&'static unix::Library);
 
 impl Library {
     /// The error is the loader's own message.
-    pub fn open(name: &CStr, flags: c_int) -> Result<Self, String> {
-        // SAFETY: the name is a C string, and `dlerror` returns null or another. What a library
-        // does as it loads is what this child process is for.
-        unsafe {
-            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags);
-            if !handle.is_null() {
-                return Ok(Self(handle));
-            }
-            let message = libc::dlerror().as_ref().map(|text| CStr::from_ptr(text));
-            Err(message.unwrap_or_default().to_string_lossy().into_owned())
+    pub fn open(name: impl AsRef<OsStr>, flags: c_int) -> Result<Self, String> {
+        // SAFETY: what a library does as it loads is what this child process is for.
+        match unsafe { unix::Library::open(Some(name.as_ref()), libc::RTLD_LAZY | flags) } {
+            Ok(library) => Ok(Self(Box::leak(Box::new(library)))),
+            Err(error) => Err(error.source().unwrap_or(&error).to_string()),
         }
     }
 
     /// Null if the library lacks it.
     pub fn symbol(self, name: &CStr) -> *mut c_void {
-        // SAFETY: the handle is open, and the name is a C string.
-        unsafe { libc::dlsym(self.0, name.as_ptr()) }
+        // SAFETY: any symbol's address can be held as an untyped pointer.
+        let symbol = unsafe { self.0.get::<*mut c_void>(name) };
+        symbol.map_or(std::ptr::null_mut(), unix::Symbol::into_raw)
     }
 }
 
@@ -48,8 +45,7 @@ pub fn linked(name: &CStr) -> *mut c_void {
 }
 
 pub fn why_not_preloaded(entry: &OsStr) -> Option<String> {
-    let name = CString::new(entry.as_bytes()).ok()?;
-    Library::open(&name, libc::RTLD_NOLOAD).err()?;
+    Library::open(entry, libc::RTLD_NOLOAD).err()?;
     let ignored = || "the loader ignored it in LD_PRELOAD".to_owned();
-    Some(Library::open(&name, 0).err().unwrap_or_else(ignored))
+    Some(Library::open(entry, 0).err().unwrap_or_else(ignored))
 }

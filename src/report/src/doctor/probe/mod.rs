@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use serde::{Deserialize, Serialize};
 
-pub use directory::{Place, Scratch};
+pub use directory::{Place, scratch};
 pub use driver::{Failed, Machine, Route, TRIAL_BYTES};
 
 /// Holds the question. It is private to this program, and to this version of it.

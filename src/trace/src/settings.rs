@@ -1,0 +1,25 @@
+//! The recorder's own settings and limits, which `gpuwatch run` and the doctor must agree with.
+
+/// The variable that turns recording off, and its values.
+pub const SWITCH: &str = "GPUWATCH";
+pub const OFF: &[&str] = &["off", "0", "false", "no"];
+pub const ON: &[&str] = &["on", "1", "true", "yes"];
+
+pub const DIRECTORY: &str = "GPUWATCH_DIR";
+pub const DEFAULT_DIRECTORY: &str = "trace";
+pub const GUARD: &str = "GPUWATCH_GUARD";
+pub const MAX_MB: &str = "GPUWATCH_MAX_MB";
+
+/// The longest silence of a live process.
+pub const HEARTBEAT_MS: u64 = 5000;
+
+/// Whether a variable's value is one of some words, in any case.
+pub fn is_one_of(value: &[u8], words: &[&str]) -> bool {
+    let value = value.trim_ascii();
+    (words.iter()).any(|word| value.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+/// Whether a file system has too little room left for history: 128 MiB, or 2% of a smaller one.
+pub fn is_nearly_full(total_bytes: u64, free_bytes: u64) -> bool {
+    free_bytes < (total_bytes / 50).min(128 << 20)
+}
