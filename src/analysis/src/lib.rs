@@ -1,9 +1,9 @@
 //! Turns trace records into a model of the job, and the model into findings.
 //!
-//! Data moves one way: records are folded into a [`Trace`] for each process, traces are sorted
-//! into runs, one run becomes a job with roles and home GPUs, and the rules in `findings` read the
-//! job. The result is a [`Report`]. Nothing here does I/O: what only the machine knows comes in as
-//! [`Observed`] and [`Surroundings`].
+//! Records are folded into a [`Trace`] for each process, traces are sorted into runs, one run
+//! becomes a job with roles and home GPUs, and the detectors in `findings` read the job. The result
+//! is a [`Report`]. Nothing here does I/O: what only the machine knows comes in as [`Observed`] and
+//! [`Surroundings`].
 
 #![forbid(unsafe_code)]
 
@@ -18,19 +18,23 @@ macro_rules! output {
 
 /// Declares sets of words that are part of the JSON report.
 macro_rules! words {
-    ($($(#[$doc:meta])* pub enum $name:ident {
+    ($($(#[$doc:meta])* $visibility:vis enum $name:ident {
         $($(#[$word_doc:meta])* $variant:ident = $word:literal,)*
     })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
         #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-        pub enum $name {
+        $visibility enum $name {
             $($(#[$word_doc])* #[serde(rename = $word)] $variant,)*
         }
 
+        #[allow(dead_code, reason = "not every set needs all three")]
         impl $name {
             /// Every value, in order.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The same, as words.
+            pub const WORDS: &[&str] = &[$($word),*];
 
             /// As the report spells it.
             pub fn as_str(self) -> &'static str {
@@ -48,25 +52,28 @@ macro_rules! words {
     )*};
 }
 
-mod advice;
 mod assemble;
-mod compare;
 mod findings;
 mod fold;
-mod growth;
-mod holdings;
+mod frameworks;
 mod input;
 mod job;
-mod ledger;
-mod passes;
+mod memory;
+mod model;
+mod remedies;
 mod report;
-mod rewrite;
 mod stack;
 pub mod words;
 
-pub use assemble::{analyse, list_runs};
-pub use compare::{Comparison, GpuChange, Mistake, SiteChange, compare};
+pub use assemble::{analyse, compare, list_runs};
+pub use findings::{Cause, Detail, Evidence, Finding, FindingId, Label};
 pub use fold::{Shared, Trace};
+pub use frameworks::launchers::Launcher;
+pub use frameworks::python::is_spawned;
 pub use input::*;
+pub use memory::breakdown::{Contents, Ledger, LedgerRow, RowKind};
+pub use memory::holders::Holder;
+pub use model::*;
+pub use remedies::Remedy;
 pub use report::*;
 pub use stack::{Frame, Site, Stack};

@@ -4,6 +4,24 @@ pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
 pub(crate) const SECOND: u64 = 1_000_000;
 
+/// Serialises a value as the text that it displays.
+pub(crate) fn as_text<S: serde::Serializer>(
+    value: &impl std::fmt::Display,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    to.collect_str(value)
+}
+
+/// `one` if there is one thing, else `many`.
+pub(crate) fn agree<'w>(things: usize, one: &'w str, many: &'w str) -> &'w str {
+    if things == 1 { one } else { many }
+}
+
+/// The distinct values, in order.
+pub fn distinct<T: Ord>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    Vec::from_iter(std::collections::BTreeSet::from_iter(values))
+}
+
 /// A size, such as "126 MiB" or "3.4 GiB".
 pub fn bytes(count: u64) -> String {
     if count < 1024 {
@@ -63,18 +81,24 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
-/// Numbers as ranges, such as "0, 2-5". After six ranges the rest are counted.
+/// So many ranges are spelled out, and the rest counted.
+pub(crate) const MOST_RANGES: usize = 6;
+
+/// Sorted numbers, in runs of consecutive ones.
+pub(crate) fn spans(numbers: &[u32]) -> Vec<&[u32]> {
+    numbers.chunk_by(|a, b| b - a == 1).collect()
+}
+
+/// Numbers as ranges, such as "0, 2-5".
 pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
-    let mut numbers: Vec<u32> = numbers.into_iter().collect();
-    numbers.sort_unstable();
-    numbers.dedup();
-    let spans: Vec<&[u32]> = numbers.chunk_by(|a, b| b - a == 1).collect();
-    let shown = spans.iter().take(6).map(|span| match span {
+    let numbers = distinct(numbers);
+    let spans = spans(&numbers);
+    let shown = spans.iter().take(MOST_RANGES).map(|span| match span {
         [first, .., last] => format!("{first}-{last}"),
         _ => span[0].to_string(),
     });
     let shown = shown.collect::<Vec<_>>().join(", ");
-    match spans.iter().skip(6).map(|span| span.len()).sum() {
+    match spans.iter().skip(MOST_RANGES).map(|span| span.len()).sum() {
         0 => shown,
         rest => format!("{shown} and {} more", grouped(rest as u64)),
     }
@@ -82,9 +106,9 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
 
 /// Numbered things, such as "rank 1" or "ranks 1-3".
 pub fn numbered(noun: &str, numbers: impl IntoIterator<Item = u32>) -> String {
-    let list = ranges(numbers);
-    let ending = if list.contains([',', '-']) { "s" } else { "" };
-    format!("{noun}{ending} {list}")
+    let numbers = distinct(numbers);
+    let ending = if numbers.len() > 1 { "s" } else { "" };
+    format!("{noun}{ending} {}", ranges(numbers))
 }
 
 /// A list in a sentence, such as "a, b and c". Past `most`, the rest are counted.

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use gpuwatch_analysis::words::{bytes, count, some_of};
-use gpuwatch_analysis::{Cause, Comparison, Detail, FindingId, Report, Severity};
+use gpuwatch_analysis::{Cause, Comparison, Detail, FindingId, Label, Report, Severity};
 
 /// A kind of finding that the user accepts, with any cause or with one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,52 +23,42 @@ impl FromStr for Allowance {
         let Some(cause) = cause else {
             return Ok(Self(id, None));
         };
-        let known: Vec<_> = id.causes().iter().map(|cause| cause.as_str()).collect();
-        match id.causes().iter().find(|known| known.as_str() == cause) {
-            Some(&cause) => Ok(Self(id, Some(cause))),
+        let known = id.causes();
+        match known.iter().find(|&&known| known == cause) {
+            Some(cause) => Ok(Self(id, Some(Cause(cause)))),
             None if known.is_empty() => Err(format!("{id} has no causes")),
             None => Err(format!(
                 "the causes of {id} are {}",
-                some_of(&known, usize::MAX)
+                some_of(known, usize::MAX)
             )),
         }
     }
 }
 
-const ACCEPTED: &str = "is accepted by --allow";
-
 /// Turns the accepted findings into notes that say so.
 pub fn allow(report: &mut Report, allowances: &[Allowance]) {
-    for verdict in &mut report.verdicts {
-        let lead = &report.findings[verdict.findings[0]];
+    for group in &mut report.groups {
+        let lead = &report.findings[group.findings[0]];
         let covers = |Allowance(id, cause): &Allowance| {
             *id == lead.id && (cause.is_none() || *cause == lead.cause)
         };
         if lead.severity == Severity::Note || !allowances.iter().any(covers) {
             continue;
         }
-        let text = format!("this {} {ACCEPTED}", lead.severity);
+        let text = format!("this {} is accepted by --allow", lead.severity);
         let remark = Detail {
-            label: "note".to_owned(),
+            label: Label::Note,
             text,
             site: None,
         };
-        for &index in &verdict.findings {
+        for &index in &group.findings {
             report.findings[index].severity = Severity::Note;
             report.findings[index].details.push(remark.clone());
         }
-        verdict.details.push(remark);
+        group.details.push(remark);
+        group.accepted = true;
     }
     report.sort();
-}
-
-/// Whether [`allow`] has turned a finding into a note.
-pub fn has_accepted(report: &Report) -> bool {
-    let mut remarks = report
-        .verdicts
-        .iter()
-        .filter_map(|each| each.details.last());
-    remarks.any(|remark| remark.text.ends_with(ACCEPTED))
 }
 
 /// How far a peak may rise.
@@ -114,9 +104,9 @@ pub fn findings(report: &Report, least: Severity) -> Option<String> {
         None => (
             "finding",
             report
-                .verdicts
+                .groups
                 .iter()
-                .map(|verdict| report.lead(verdict).severity)
+                .map(|group| report.lead(group).severity)
                 .collect(),
         ),
     };

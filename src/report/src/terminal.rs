@@ -15,7 +15,7 @@ pub struct Style {
 
 /// What a piece of text is, for its colour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ink {
+pub enum Color {
     Plain,
     Strong,
     Faint,
@@ -59,17 +59,17 @@ impl Style {
     }
 
     /// `text` in its colour. It must be [`clean`] already.
-    pub fn paint<'t>(&self, ink: Ink, text: &'t str) -> Cow<'t, str> {
-        let code = match ink {
+    pub fn paint<'t>(&self, color: Color, text: &'t str) -> Cow<'t, str> {
+        let code = match color {
             _ if !self.colour || text.is_empty() => return text.into(),
-            Ink::Plain => return text.into(),
-            Ink::Strong => "1",
-            Ink::Faint => "2",
-            Ink::Error => "1;31",
-            Ink::Warning => "1;33",
-            Ink::Note => "1;36",
-            Ink::Good => "1;32",
-            Ink::Guide => "1;34",
+            Color::Plain => return text.into(),
+            Color::Strong => "1",
+            Color::Faint => "2",
+            Color::Error => "1;31",
+            Color::Warning => "1;33",
+            Color::Note => "1;36",
+            Color::Good => "1;32",
+            Color::Guide => "1;34",
         };
         format!("\x1b[{code}m{text}\x1b[0m").into()
     }

@@ -6,8 +6,9 @@ use foldhash::HashMap;
 use gpuwatch_trace::{Kind, Ordinal};
 
 use crate::fold::Usage;
-use crate::job::{Job, ProcId, opening_stack};
-use crate::{End, Frame, Gpu, Point, Process, ProcessGpu, SiteUse, Stack, Tensors, holdings};
+use crate::job::{Job, ProcId};
+use crate::memory::holders;
+use crate::{End, Frame, Gpu, Point, Process, ProcessGpu, SiteUse, Stack, Tensors};
 
 const MOST_SITES: usize = 50;
 
@@ -30,7 +31,7 @@ pub(super) fn process_gpu(job: &Job, id: ProcId, ordinal: Ordinal, usage: &Usage
         launches: totals.launches,
         context_bytes: usage.context_bytes(),
         context_basis: usage.context_cost.map(|(_, basis)| basis),
-        context_site: job.site(id, opening_stack(proc, usage)),
+        context_site: job.site(id, proc.opening_stack(usage)),
         imported_bytes: totals.imported,
         tensors: totals.tensors.as_ref().map(|tensors| Tensors {
             allocated_bytes: tensors.allocated,
@@ -40,8 +41,8 @@ pub(super) fn process_gpu(job: &Job, id: ProcId, ordinal: Ordinal, usage: &Usage
         }),
         gpu: job.place_of_gpu[&gpu],
         timeline: usage.timeline.points.iter().map(on_run_clock).collect(),
-        peak_holders: holdings::at_peak(proc.trace, usage),
-        live_holders: holdings::live(proc.trace, usage),
+        peak_holders: holders::at_peak(proc.trace, usage),
+        live_holders: holders::live(proc.trace, usage),
     }
 }
 
@@ -85,20 +86,21 @@ pub(super) fn gpus(job: &Job, processes: &[Process]) -> Vec<Gpu> {
             .iter()
             .for_each(|usage| users[usage.gpu].push((process, usage)));
     }
-    let describe = |(&(gpu, witness), users): (&(usize, ProcId), Vec<_>)| {
-        let card = &job.gpus[gpu];
+    let describe = |(&(gpu, seen_by), users): (&(usize, ProcId), Vec<_>)| {
+        let physical = &job.gpus[gpu];
         let (peak_bytes, peak_at_us) = joint_peak(&users);
         Gpu {
-            host: job[witness].trace.header.host.clone(),
-            uuid: card.device.uuid.clone(),
-            name: card.device.name.clone(),
-            total_bytes: card.device.total_bytes,
+            host: job[seen_by].trace.header.host.clone(),
+            uuid: physical.device.uuid.clone(),
+            name: physical.device.name.clone(),
+            total_bytes: physical.device.total_bytes,
             peak_bytes,
-            index: card.index,
-            label: card.label.clone(),
+            index: physical.index,
+            label: physical.label.clone(),
             used: !users.is_empty(),
-            node: job.nodes[&job[witness].node],
+            node: job.nodes[&job[seen_by].node],
             full_label: job.gpu_name(gpu),
+            number: physical.number,
             peak_at_us,
         }
     };
@@ -142,7 +144,7 @@ pub(super) fn top_sites(job: &Job, processes: &[Process]) -> Vec<SiteUse> {
             for (&key, row) in usage
                 .rows
                 .iter()
-                .filter(|&(&key, _)| !holdings::is_segment(trace, usage, key))
+                .filter(|&(&key, _)| !holders::is_segment(trace, usage, key))
             {
                 let tally = here.entry(line_key(key.0, trace.stack(key.1))).or_default();
                 tally.live += row.live;

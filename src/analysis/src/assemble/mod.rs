@@ -1,16 +1,21 @@
 //! Puts the job and its findings together as a [`Report`].
 
-mod allocators;
+mod compare;
 mod memory;
 mod status;
 
+pub use compare::compare;
+
 use std::cell::OnceCell;
 
-use crate::job::claim::{launcher_of, title};
+use crate::frameworks::launchers::{self, Launcher};
+use crate::frameworks::python;
+use crate::job::rank_env::launcher_of;
 use crate::job::{Job, ProcId};
+use crate::words::distinct;
 use crate::{
-    Attempt, End, Error, Input, Mark, MarkKind, Process, Report, Run, SCHEMA, Standing,
-    Surroundings, Verdict, findings,
+    Attempt, End, Error, FindingGroup, Input, Mark, MarkKind, Process, Report, Run, SCHEMA,
+    Standing, Surroundings, findings,
 };
 
 /// Analyses one run: that whose id is, or starts with, `run`; by default the newest.
@@ -20,12 +25,8 @@ pub fn analyse(
     surroundings: &dyn Surroundings,
 ) -> Result<Report, Error> {
     let copies = OnceCell::new();
-    let mut job = Job::new(inputs, surroundings);
-    job.view(job.find_run(run)?);
-    if surroundings.redacts() {
-        job.redact(&copies);
-    }
-    let (mistakes, errors) = findings::find(&job);
+    let job = Job::new(inputs, run, surroundings, &copies)?;
+    let (groups, errors) = findings::find(&job);
     let mut run = summarise(&job, job.run);
     for (attempt, error) in run.attempts.iter_mut().zip(errors) {
         if let Some(error) = error {
@@ -44,22 +45,22 @@ pub fn analyse(
         warnings: Vec::new(),
         coverage: status::coverage(&job),
         hang: status::hang(&job),
-        other_runs: (0..job.plans.len())
+        other_runs: (0..job.runs.len())
             .filter(|&run| run != job.run)
             .map(|run| summarise(&job, run))
             .collect(),
         baseline: None,
-        verdicts: Vec::new(),
+        groups: Vec::new(),
         marks: marks(&job),
     };
-    for mistake in mistakes {
+    for group in groups {
         let first = report.findings.len();
-        report.findings.extend(mistake.findings);
-        let findings = (first..report.findings.len()).collect();
-        report.verdicts.push(Verdict {
-            findings,
-            summary: mistake.summary,
-            details: mistake.details,
+        report.findings.extend(group.findings);
+        report.groups.push(FindingGroup {
+            findings: (first..report.findings.len()).collect(),
+            summary: group.summary,
+            details: group.details,
+            accepted: false,
         });
     }
     report.sort();
@@ -69,17 +70,14 @@ pub fn analyse(
 /// The runs among the inputs, the newest first.
 pub fn list_runs(inputs: &[Input], surroundings: &dyn Surroundings) -> Vec<Run> {
     let copies = OnceCell::new();
-    let mut job = Job::new(inputs, surroundings);
-    if surroundings.redacts() {
-        job.redact(&copies);
-    }
-    (0..job.plans.len())
-        .map(|run| summarise(&job, run))
-        .collect()
+    let Ok(job) = Job::new(inputs, None, surroundings, &copies) else {
+        return Vec::new();
+    };
+    Vec::from_iter((0..job.runs.len()).map(|run| summarise(&job, run)))
 }
 
 fn summarise(job: &Job, run: usize) -> Run {
-    let plan = &job.plans[run];
+    let run = &job.runs[run];
     let end = |&id: &ProcId| job[id].offset_us + job[id].trace.progress.t;
     let attempt = |(members, number): (&Vec<ProcId>, u32)| {
         let own = || members.iter().filter(|&&id| job[id].attempt.is_some());
@@ -93,8 +91,8 @@ fn summarise(job: &Job, run: usize) -> Run {
             summary,
         }
     };
-    let attempts: Vec<Attempt> = plan.attempts.iter().zip(1..).map(attempt).collect();
-    let last = &plan.attempts[plan.attempts.len() - 1];
+    let attempts: Vec<Attempt> = run.attempts.iter().zip(1..).map(attempt).collect();
+    let last = &run.attempts[run.attempts.len() - 1];
     let lead = last
         .iter()
         .map(|&id| &job[id])
@@ -105,30 +103,20 @@ fn summarise(job: &Job, run: usize) -> Run {
         let commands = std::iter::once(&header.command)
             .chain(header.ancestors.iter().map(|ancestor| &ancestor.command));
         let mut own = commands.filter(|command| {
-            let retitled = title(command).is_some_and(|title| !title.starts_with("ray::"));
-            !retitled
-                && !command
-                    .iter()
-                    .any(|argument| argument.starts_with("from multiprocessing."))
+            let by_ray = Launcher::in_title(command) == Some(Launcher::Ray);
+            (launchers::title(command).is_none() || by_ray) && !python::is_spawned(command)
         });
         own.next().unwrap_or(&header.command).clone()
     });
     Run {
-        id: plan.id.clone(),
+        id: run.id.clone(),
         world_size: job.world_size(last),
-        launcher: lead
-            .and_then(|lead| launcher_of(lead.trace))
-            .map(str::to_owned),
+        launcher: lead.and_then(|lead| launcher_of(lead.trace)),
         command: command.unwrap_or_default(),
-        started_unix_us: plan.started_unix_us,
-        duration_us: plan.members.iter().map(end).max().unwrap_or(0),
-        nodes: plan
-            .members
-            .iter()
-            .map(|&id| job[id].node)
-            .collect::<foldhash::HashSet<_>>()
-            .len(),
-        processes: plan.members.len(),
+        started_unix_us: run.started_unix_us,
+        duration_us: run.members.iter().map(end).max().unwrap_or(0),
+        nodes: distinct(run.members.iter().map(|&id| job[id].node)).len(),
+        processes: run.members.len(),
         outcome: attempts[attempts.len() - 1].outcome,
         attempts,
     }

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwatch_trace::Gap;
 
-use super::allocators;
-use crate::findings::missing;
 use crate::job::{Job, Proc, ProcId};
-use crate::words::{self, bytes, count, duration, numbered};
+use crate::memory::pools;
+use crate::words::{self, agree, bytes, count, duration, numbered};
 use crate::{Coverage, End, Hang, Outcome};
 
 /// The ranks of an attempt or, if none left a trace, whoever did.
-fn principals(job: &Job, members: &[ProcId]) -> Vec<ProcId> {
+fn workers_or_all(job: &Job, members: &[ProcId]) -> Vec<ProcId> {
     let workers: Vec<ProcId> = members
         .iter()
         .copied()
@@ -25,7 +24,7 @@ fn principals(job: &Job, members: &[ProcId]) -> Vec<ProcId> {
 }
 
 pub(super) fn outcome(job: &Job, members: &[ProcId]) -> (Outcome, String) {
-    let all = principals(job, members);
+    let all = workers_or_all(job, members);
     let those = |test: &dyn Fn(&Proc) -> bool| {
         all.iter()
             .copied()
@@ -95,10 +94,12 @@ fn gap(gap: Gap) -> &'static str {
 }
 
 pub(super) fn coverage(job: &Job) -> Coverage {
-    let plan = job.plan();
-    let last = &plan.attempts[plan.attempts.len() - 1];
+    let last = job.runs[job.run]
+        .attempts
+        .last()
+        .map_or(&[][..], Vec::as_slice);
     let traces = || job.listed.iter().map(|&id| job[id].trace);
-    let missing = missing(job, last);
+    let missing = job.missing_ranks(last);
     let mut complete = missing.is_empty() && last.iter().any(|&id| job[id].is_worker());
     let mut gaps: BTreeMap<String, (Vec<ProcId>, &str)> = BTreeMap::new();
     let mut unseen_allocators = BTreeSet::new();
@@ -133,7 +134,7 @@ pub(super) fn coverage(job: &Job) -> Coverage {
                 "",
             );
         }
-        for allocator in BTreeSet::from_iter(allocators::known(trace)) {
+        for allocator in BTreeSet::from_iter(pools::known(trace)) {
             note(format!("a refusal by {allocator} would not be seen"), "");
             unseen_allocators.insert(allocator.to_owned());
         }
@@ -164,27 +165,18 @@ pub(super) fn coverage(job: &Job) -> Coverage {
         python_stacks: traces().any(|trace| trace.stacks().any(|stack| !stack.python.is_empty())),
         nvml: traces().any(|trace| trace.nvml_answered),
         complete,
-        sees_refusals: traces().all(allocators::all_in_sight),
+        sees_refusals: traces().all(pools::all_in_sight),
         unseen_allocators: unseen_allocators.into_iter().collect(),
         gaps: gaps.into_iter().map(sentence).collect(),
     }
 }
 
 pub(super) fn hang(job: &Job) -> Option<Hang> {
-    let plan = job.plan();
-    let last = &plan.attempts[plan.attempts.len() - 1];
-    let workers: Vec<ProcId> = last
-        .iter()
-        .copied()
-        .filter(|&id| job[id].is_worker())
-        .collect();
-    let alive: Vec<ProcId> = workers
-        .iter()
-        .copied()
-        .filter(|&id| job[id].end == End::Running)
-        .collect();
+    let last = job.attempts().next_back()?;
+    let workers = last.workers_that(|_| true);
+    let alive = last.workers_that(|proc| proc.end == End::Running);
     let idle_us = alive.iter().map(|&id| job[id].idle_us()).min()??;
-    let has = if alive.len() == 1 { "has" } else { "have" };
+    let has = agree(alive.len(), "has", "have");
     let summary = format!(
         "{} {has} not used a GPU for {} or more",
         job.who(&alive),
@@ -192,19 +184,13 @@ pub(super) fn hang(job: &Job) -> Option<Hang> {
     );
     let mut owners: BTreeMap<usize, Vec<ProcId>> = BTreeMap::new();
     for &id in &workers {
-        let proc = &job[id];
-        proc.homes
-            .iter()
-            .flatten()
-            .for_each(|home| owners.entry(proc.gpus[home]).or_default().push(id));
+        for gpu in job[id].home_gpus() {
+            owners.entry(gpu).or_default().push(id);
+        }
     }
     owners.retain(|_, ranks| ranks.len() > 1);
-    let homeless: Vec<ProcId> = workers
-        .iter()
-        .copied()
-        .filter(|&id| job[id].homes.as_ref().is_none_or(Vec::is_empty))
-        .collect();
-    let missing = missing(job, last);
+    let homeless = last.workers_that(|proc| proc.home_gpus().next().is_none());
+    let missing = job.missing_ranks(last.members);
     let (mapping_ok, mapping) = if !owners.is_empty() {
         let ranks: Vec<ProcId> = owners.values().flatten().copied().collect();
         let shared = format!(
@@ -212,35 +198,28 @@ pub(super) fn hang(job: &Job) -> Option<Hang> {
             job.who(&ranks),
             job.gpu_names(owners.keys().copied())
         );
-        (
-            Some(false),
-            format!("the mapping of ranks to GPUs may be the cause: {shared}"),
-        )
+        let text = format!("the mapping of ranks to GPUs may be the cause: {shared}");
+        (Some(false), text)
     } else if !missing.is_empty() {
         let untraced = count(missing.len(), "rank");
-        (
-            None,
-            format!(
-                "the traced ranks each have their own GPU, but {untraced} left no trace, and may be what they wait for"
-            ),
-        )
+        let text = format!(
+            "the traced ranks each have their own GPU, but {untraced} left no trace, and may be what they wait for"
+        );
+        (None, text)
     } else if !homeless.is_empty() {
-        (
-            None,
-            format!(
-                "the traces cannot tell whether the mapping is the cause: no GPU is known for {}",
-                job.who(&homeless)
-            ),
-        )
-    } else if workers.len() == 1 {
-        (
-            Some(true),
-            "it is the job's only working process, so the mapping is not the cause".into(),
-        )
+        let who = job.who(&homeless);
+        let text = format!(
+            "the traces cannot tell whether the mapping is the cause: no GPU is known for {who}"
+        );
+        (None, text)
     } else {
+        let reason = match workers.len() {
+            1 => "it is the job's only working process",
+            _ => "each rank has its own GPU",
+        };
         (
             Some(true),
-            "each rank has its own GPU, so the mapping is not the cause".into(),
+            format!("{reason}, so the mapping is not the cause"),
         )
     };
     Some(Hang {

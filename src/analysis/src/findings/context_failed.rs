@@ -3,25 +3,21 @@
 use std::sync::Arc;
 
 use gpuwatch_trace::Context;
+use gpuwatch_trace::results::*;
+use serde_json::json;
 
-use super::blame::{Explanation, blame_job, blame_outsiders};
-use super::out_of_memory::went_on;
-use super::{Mistake, Scope, distinct, gather, line_of};
+use super::finding::{Finding, Label, line_of};
+use super::occurrence::{Occurrence, Subject};
 use crate::fold::Progress;
-use crate::job::{GpuId, Proc, ProcId};
-use crate::ledger::{self, Moment};
+use crate::frameworks::driver::opens_context;
+use crate::job::{GpuId, Proc, ProcId, Scope};
+use crate::memory::breakdown::{self, Moment};
+use crate::memory::refusals::went_on;
+use crate::remedies::blame::{Explanation, blame_job, blame_outsiders};
 use crate::words::{SECOND, bytes, count};
-use crate::{End, Finding, FindingId, Role, RowKind, Severity, Stack, Standing};
+use crate::{End, Role, RowKind, Severity, Stack};
 
-const OUT_OF_MEMORY: i32 = 2;
-const NOT_INITIALISED: i32 = 3;
-const OPENING_CALLS: &[&str] = &[
-    "cuDevicePrimaryCtxRetain",
-    "cuCtxCreate",
-    "cuGreenCtxCreate",
-];
-
-struct Failure<'a> {
+pub(super) struct Failure<'a> {
     id: ProcId,
     /// `None` if the call named a device that the process does not have.
     on: Option<(GpuId, &'a Context)>,
@@ -30,6 +26,21 @@ struct Failure<'a> {
     t: u64,
     stack: Option<&'a Arc<Stack>>,
     severity: Severity,
+}
+
+impl Occurrence for Failure<'_> {
+    fn subject(&self, _: Scope) -> Subject {
+        Subject::new(self.severity, [self.id], self.on.map(|(gpu, _)| gpu))
+    }
+
+    fn mistake(&self, _: Scope) -> impl Ord {
+        (
+            self.severity,
+            self.result,
+            self.on.is_none(),
+            line_of(self.stack),
+        )
+    }
 }
 
 /// Whether a process went on without the context.
@@ -49,12 +60,12 @@ fn failures<'a>(scope: Scope<'_, 'a>, id: ProcId) -> Vec<Failure<'a>> {
         let Some((context, when)) = usage.failed_opening.as_deref() else {
             continue;
         };
-        let opened_later = (usage.opening.as_ref()).is_some_and(|opening| opening.t >= context.t);
+        let opened_later = usage.opened_at() >= Some(context.t);
         let severity = if opened_later {
             Severity::Note
         } else if !did_without(proc, *when) {
             Severity::Error
-        } else if context.result == OUT_OF_MEMORY && is_foreign(scope, id, context) {
+        } else if context.result == OUT_OF_MEMORY && would_be_stray(scope, id, context) {
             Severity::Warning
         } else {
             Severity::Note
@@ -70,10 +81,7 @@ fn failures<'a>(scope: Scope<'_, 'a>, id: ProcId) -> Vec<Failure<'a>> {
         });
     }
     for (failure, when) in &trace.failures {
-        if OPENING_CALLS
-            .iter()
-            .any(|call| failure.call.starts_with(call))
-        {
+        if opens_context(&failure.call) {
             // A program may count the GPUs by trying one number after another.
             let survived =
                 did_without(proc, *when) || proc.status() == Some(0) && proc.has_context();
@@ -97,24 +105,8 @@ fn failures<'a>(scope: Scope<'_, 'a>, id: ProcId) -> Vec<Failure<'a>> {
     all
 }
 
-pub(super) fn find(scope: Scope) -> Vec<Mistake> {
-    let failures: Vec<Failure> = scope
-        .procs()
-        .flat_map(|(id, _)| failures(scope, id))
-        .collect();
-    gather(
-        &failures,
-        |failure| {
-            (
-                failure.severity,
-                failure.result,
-                failure.on.is_none(),
-                line_of(failure.stack),
-            )
-        },
-        |failure| failure.on.map(|(gpu, _)| scope.place_of_gpu[&gpu]),
-        |hits| describe(scope, hits),
-    )
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Failure<'a>> {
+    Vec::from_iter(scope.procs().flat_map(|(id, _)| failures(scope, id)))
 }
 
 /// The driver's result in words, and what to do about it.
@@ -128,19 +120,19 @@ fn reason(result: i32) -> (String, &'static str) {
             "the driver was not initialised",
             "call cuInit first, and not before a fork",
         ),
-        46 => (
+        DEVICE_UNAVAILABLE => (
             "it is busy or unavailable",
             "check its compute mode with nvidia-smi -q: an exclusive GPU takes one process",
         ),
-        101 => (
+        INVALID_DEVICE => (
             "no visible GPU has the number that was asked for",
             "check the device's number against CUDA_VISIBLE_DEVICES: visible GPUs count from 0",
         ),
-        214 => (
+        ECC_UNCORRECTABLE => (
             "it has an uncorrectable memory error",
             "take the GPU out of service, and see nvidia-smi -q -d ECC",
         ),
-        802 => (
+        SYSTEM_NOT_READY => (
             "the system is not ready",
             "check that the fabric manager is running",
         ),
@@ -155,22 +147,18 @@ fn reason(result: i32) -> (String, &'static str) {
 }
 
 /// Whether a process works on another GPU, or is meant to.
-fn is_foreign(scope: Scope, id: ProcId, failed: &Context) -> bool {
+fn would_be_stray(scope: Scope, id: ProcId, failed: &Context) -> bool {
     let (proc, ordinal) = (&scope[id], failed.gpu);
     // A lone process that has no GPU yet may try one after another.
-    let mut openings = proc
-        .trace
-        .used()
-        .filter_map(|(_, usage)| usage.opening.as_ref());
-    if proc.role == Role::Main && openings.all(|opening| opening.t > failed.t) {
+    let mut openings = proc.trace.used().filter_map(|(_, usage)| usage.opened_at());
+    if proc.role == Role::Main && openings.all(|t| t > failed.t) {
         return false;
     }
-    let users = &scope.gpus[proc.gpus[&ordinal]].users;
-    let taken = users.iter().any(|&(other, its)| {
-        other != id && scope.has(other) && scope[other].standing(its) == Standing::Home
-    });
+    let taken = scope
+        .at_home_on(proc.gpus[&ordinal])
+        .any(|other| other != id);
     match proc.homes.as_deref() {
-        _ if proc.workless => true,
+        _ if proc.does_no_work => true,
         Some([]) | None => {
             ordinal == 0
                 && proc
@@ -181,117 +169,77 @@ fn is_foreign(scope: Scope, id: ProcId, failed: &Context) -> bool {
     }
 }
 
-fn describe(scope: Scope, hits: &[&Failure]) -> Finding {
+pub(super) fn describe(scope: Scope, hits: &[&Failure], subject: &Subject, finding: &mut Finding) {
     let first = hits[0];
-    let ids = distinct(hits.iter().map(|hit| hit.id));
-    let gpus = distinct(hits.iter().filter_map(|hit| Some(hit.on?.0)));
-    let place = match first.on {
-        Some(_) => format!(" on {}", scope.gpu_names(gpus.iter().copied())),
-        None => String::new(),
-    };
-    let (reason, fix) = reason(first.result);
-    let summary = format!(
-        "{} could not open a context{place}: {reason}",
-        scope.who(&ids)
-    );
-    let mut finding = scope.finding(
-        FindingId::ContextFailed,
-        first.severity,
-        &ids,
-        &gpus,
-        summary,
-    );
-    scope.locate(&mut finding, first.id, first.stack, first.t);
+    let place = (first.on).map_or(String::new(), |_| format!(" on {}", subject.place(scope)));
+    let (who, (reason, fix)) = (subject.who(scope), reason(first.result));
+    finding.summary = format!("{who} could not open a context{place}: {reason}");
+    finding.locate(scope, first.id, first.stack, first.t);
     finding.advise(fix, None);
-    finding.fact("call", first.call);
-    finding.fact("result", first.result);
-    let visible = scope[first.id]
-        .trace
-        .init
-        .as_ref()
-        .and_then(|init| init.device_count);
-    match (first.on, visible) {
+    finding.facts(json!({"call": first.call, "result": first.result}));
+    let init = scope[first.id].trace.init.as_ref();
+    match (first.on, init.and_then(|init| init.device_count)) {
         (Some((_, context)), _) if first.result == OUT_OF_MEMORY => {
-            blame(scope, first, context, &mut finding)
+            blame(scope, first, context, finding)
         }
         (None, Some(visible)) => {
-            let sees = count(visible as usize, "GPU");
-            finding.say(
-                "seen",
-                format!("{} has {sees} visible", scope.name(first.id)),
-            );
+            let (name, gpus) = (scope.name(first.id), count(visible as usize, "GPU"));
+            finding.say(Label::Seen, format!("{name} has {gpus} visible"));
         }
         _ => {}
     }
-    finding
 }
 
 /// Says who had filled the GPU.
 fn blame(scope: Scope, failure: &Failure, context: &Context, finding: &mut Finding) {
     let (id, ordinal, stack) = (failure.id, context.gpu, failure.stack);
-    let account = ledger::account(
-        scope,
-        &Moment {
-            id,
-            ordinal,
-            t: context.t,
-            nvml: context.nvml.as_ref(),
-            refused: None,
-        },
-    );
-    let (outside, inside) = (
-        account.sum(RowKind::OutsideProcess),
-        account.sum(RowKind::JobProcess),
-    );
-    let foreign = is_foreign(scope, id, context);
-    let holders = account
-        .ledger
-        .rows
-        .iter()
-        .filter(|row| !row.owner.is_empty());
-    if let Some(largest) = holders.max_by_key(|row| row.bytes) {
-        finding.say_at(
-            "held",
-            format!(
-                "{} held {} of that GPU",
-                largest.owner,
-                bytes(largest.bytes)
-            ),
-            largest.site.clone(),
+    let moment = Moment {
+        id,
+        ordinal,
+        t: context.t,
+        nvml: context.nvml.as_ref(),
+        refused: None,
+    };
+    let breakdown = breakdown::at(scope, &moment);
+    let stray = would_be_stray(scope, id, context);
+    let rows = breakdown.ledger.rows.iter();
+    if let Some(largest) = rows
+        .filter(|row| row.pid.is_some())
+        .max_by_key(|row| row.bytes)
+    {
+        let held = format!(
+            "{} held {} of that GPU",
+            largest.owner,
+            bytes(largest.bytes)
         );
-        let details = finding.details.len();
-        let blame = if !foreign && largest.process == scope.place_of.get(&id).copied() {
-            let open = scope[id].trace.gpus[&ordinal].contexts_opened;
-            let why = format!(
-                "the process had opened {} there itself, and each has its own cost",
-                count(open as usize, "context")
-            );
-            Explanation::new(
-                "",
-                why,
-                "destroy each context when its work is done, or use the GPU's primary context throughout",
-                None,
-            )
-        } else if foreign || inside >= outside {
-            blame_job(scope, id, ordinal, foreign.then_some(stack), &account)
+        finding.say_at(Label::Held, held, largest.site.clone());
+        let by_job = breakdown.sum(RowKind::JobProcess) >= breakdown.sum(RowKind::OutsideProcess);
+        let blame = if !stray && largest.process == scope.place_of.get(&id).copied() {
+            own_contexts(scope[id].trace.gpus[&ordinal].contexts_opened)
+        } else if stray || by_job {
+            blame_job(scope, id, ordinal, stray.then_some(stack), &breakdown)
         } else {
-            blame_outsiders(&account)
+            blame_outsiders(&breakdown)
         };
-        blame.apply(finding);
-        let said = finding.details.split_off(details);
-        finding.details.extend(
-            said.into_iter()
-                .filter(|detail| detail.site.is_none() || detail.site != largest.site),
-        );
-        (finding.culprit_site, finding.evidence.culprit_stack) =
-            (largest.site.clone(), largest.stack.clone());
+        finding.blame(blame.culprit.filter(|culprit| culprit.site != largest.site));
+        finding.explain(blame.advice);
+        finding.culprit_site = largest.site.clone();
+        finding.evidence.culprit_stack = largest.stack.clone();
     }
-    if foreign {
-        finding.say(
-            "note",
-            "the context would have been a stray: that GPU is not the process's own",
-        );
+    if stray {
+        let note = "the context would have been a stray: that GPU is not the process's own";
+        finding.say(Label::Note, note);
     }
-    finding.fact("stray", foreign);
-    finding.evidence.ledger = Some(account.ledger);
+    finding.facts(json!({"stray": stray}));
+    finding.evidence.ledger = Some(breakdown.ledger);
+}
+
+fn own_contexts(opened: u64) -> Explanation {
+    let contexts = count(opened as usize, "context");
+    Explanation::new(
+        "",
+        format!("the process had opened {contexts} there itself, and each has its own cost"),
+        "destroy each context when its work is done, or use the GPU's primary context throughout",
+        None,
+    )
 }

@@ -2,69 +2,56 @@
 
 use std::sync::Arc;
 
-use super::{Mistake, Scope, distinct, gather, line_of};
-use crate::advice::uses_torch;
-use crate::job::ProcId;
-use crate::words::count;
-use crate::{Finding, FindingId, Severity, Stack};
+use foldhash::HashSet;
+use gpuwatch_trace::{Child, Fork};
+use serde_json::json;
 
-type Trail<'a> = Option<&'a Arc<Stack>>;
+use super::finding::{Finding, Label, line_of};
+use super::occurrence::{Occurrence, Subject};
+use crate::frameworks::Sign;
+use crate::frameworks::driver::only_cleans_up;
+use crate::job::{ProcId, Scope};
+use crate::remedies::code::uses_torch;
+use crate::words::{count, distinct};
+use crate::{Severity, Stack};
 
-struct Fault<'a> {
+pub(super) struct Fault<'a> {
     /// The child, unless it left no trace.
     child: Option<ProcId>,
     pid: u32,
     parent: Option<ProcId>,
-    initialised: Trail<'a>,
-    forked: Trail<'a>,
-    called: Trail<'a>,
+    initialised: Option<&'a Arc<Stack>>,
+    forked: Option<&'a Arc<Stack>>,
+    called: Option<&'a Arc<Stack>>,
     t: u64,
     severity: Severity,
 }
 
-fn only_cleans_up(call: &str) -> bool {
-    [
-        "Free",
-        "Release",
-        "Destroy",
-        "Close",
-        "Unregister",
-        "Unmap",
-        "Reset",
-    ]
-    .iter()
-    .any(|part| call.contains(part))
+impl Occurrence for Fault<'_> {
+    fn subject(&self, _: Scope) -> Subject {
+        Subject::new(self.severity, self.child.or(self.parent), [])
+    }
+
+    fn mistake(&self, _: Scope) -> impl Ord {
+        (
+            self.child.is_none(),
+            line_of(self.initialised),
+            line_of(self.forked),
+        )
+    }
 }
 
 fn traced<'a>(scope: Scope<'_, 'a>, id: ProcId) -> Option<Fault<'a>> {
     let (proc, trace) = (&scope[id], scope[id].trace);
-    let from = trace
-        .header
-        .forked_from
-        .as_ref()
-        .filter(|from| from.initialised)?;
-    let init = trace
-        .init
-        .iter()
-        .filter(|init| init.result != 0)
-        .map(|init| (init.t, init.site));
-    let openings = trace
-        .gpus
-        .values()
-        .filter_map(|usage| usage.failed_opening.as_ref())
-        .map(|failed| (failed.0.t, failed.0.site));
-    let calls = trace
-        .failures
-        .iter()
-        .map(|(failure, _)| failure)
-        .filter(|failure| !only_cleans_up(&failure.call));
-    let (t, site) = init
-        .chain(openings)
-        .chain(calls.map(|failure| (failure.t, failure.site)))
+    let from = (trace.header.forked_from.as_ref()).filter(|from| from.initialised)?;
+    let init = trace.init.iter().filter(|init| init.result != 0);
+    let openings = (trace.gpus.values()).filter_map(|usage| usage.failed_opening.as_deref());
+    let calls = (trace.failures.iter()).filter(|(failure, _)| !only_cleans_up(&failure.call));
+    let (t, site) = (init.map(|init| (init.t, init.site)))
+        .chain(openings.map(|(context, _)| (context.t, context.site)))
+        .chain(calls.map(|(failure, _)| (failure.t, failure.site)))
         .min()?;
-    let parent = proc
-        .parent
-        .filter(|&parent| scope[parent].trace.header.id == from.id);
+    let parent = (proc.parent).filter(|&parent| scope[parent].trace.header.id == from.id);
     let of_parent = |site| scope.job[parent?].trace.stack(site);
     Some(Fault {
         child: Some(id),
@@ -87,154 +74,96 @@ fn traced<'a>(scope: Scope<'_, 'a>, id: ProcId) -> Option<Fault<'a>> {
 fn untraced<'a>(
     scope: Scope<'_, 'a>,
     id: ProcId,
-    traced: &foldhash::HashSet<(ProcId, u32)>,
+    traced: &HashSet<(ProcId, u32)>,
 ) -> Vec<Fault<'a>> {
-    let (proc, trace) = (&scope[id], scope[id].trace);
-    let Some(init) = trace
-        .init
-        .as_ref()
-        .filter(|init| init.result == 0 && !trace.host.forks.is_empty())
+    let (proc, trace, host) = (&scope[id], scope[id].trace, &scope[id].trace.host);
+    let Some(init) =
+        (trace.init.as_ref()).filter(|init| init.result == 0 && !host.forks.is_empty())
     else {
         return Vec::new();
     };
-    let by_multiprocessing = |stack: &&Arc<Stack>| {
-        stack
-            .python
-            .first()
-            .is_some_and(|frame| !frame.path().ends_with("subprocess.py"))
+    // A parent that works on the GPU had its reason to start CUDA, and its children theirs to fail.
+    let early = trace.traits(init.site).importing || proc.activity() == 0;
+    let severity = match uses_torch(proc) {
+        torch if early && (torch || proc.exited_badly()) => Severity::Warning,
+        true => Severity::Note,
+        false => return Vec::new(),
     };
-    let forks = trace.host.forks.iter().filter(|fork| fork.t >= init.t);
-    let failed = forks.filter_map(|fork| {
+    let fault = |fork: &Fork| {
         let pid = fork.child.filter(|&pid| !traced.contains(&(id, pid)))?;
-        trace
-            .host
-            .children
-            .iter()
-            .find(|child| child.pid == pid && child.t >= fork.t && child.status == Some(1))?;
-        Some((
-            fork,
+        let failed =
+            |child: &Child| child.pid == pid && child.t >= fork.t && child.status == Some(1);
+        let forked = trace.stack(fork.site)?;
+        let is_worker = !forked.python.first()?.is(Sign::Subprocess);
+        (fork.t >= init.t && is_worker && host.children.iter().any(failed)).then_some(Fault {
+            child: None,
             pid,
-            trace.stack(fork.site).filter(by_multiprocessing)?,
-        ))
-    });
-    // A parent that works on the GPU itself had its reason to start CUDA, and its children theirs to fail.
-    let early = trace
-        .stack(init.site)
-        .is_some_and(|stack| stack.reading.importing)
-        || proc.activity() == 0;
-    let severity = if early && (uses_torch(proc) || proc.exited_badly()) {
-        Severity::Warning
-    } else {
-        Severity::Note
+            parent: Some(id),
+            initialised: trace.stack(init.site),
+            forked: Some(forked),
+            called: None,
+            t: fork.t,
+            severity,
+        })
     };
-    let fault = |(fork, pid, forked): (&gpuwatch_trace::Fork, u32, _)| Fault {
-        child: None,
-        pid,
-        parent: Some(id),
-        initialised: trace.stack(init.site),
-        forked: Some(forked),
-        called: None,
-        t: fork.t,
-        severity,
-    };
-    failed
-        .filter(|_| severity > Severity::Note || uses_torch(proc))
-        .map(fault)
+    host.forks.iter().filter_map(fault).collect()
+}
+
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Fault<'a>> {
+    let ids = || scope.members.iter().copied();
+    let with_trace = ids()
+        .filter_map(|id| Some((scope[id].parent?, scope[id].pid())))
+        .collect();
+    let inferred = ids().flat_map(|id| untraced(scope, id, &with_trace));
+    ids()
+        .filter_map(|id| traced(scope, id))
+        .chain(inferred)
         .collect()
 }
 
-pub(super) fn find(scope: Scope) -> Vec<Mistake> {
-    let with_trace = scope
-        .procs()
-        .filter_map(|(_, proc)| Some((proc.parent?, proc.pid())))
-        .collect();
-    let mut faults: Vec<Fault> = scope
-        .procs()
-        .filter_map(|(id, _)| traced(scope, id))
-        .collect();
-    faults.extend(
-        scope
-            .procs()
-            .flat_map(|(id, _)| untraced(scope, id, &with_trace)),
-    );
-    let same = |fault: &Fault| {
-        (
-            fault.child.is_none(),
-            line_of(fault.initialised),
-            line_of(fault.forked),
-        )
-    };
-    gather(&faults, same, |_| (), |hits| describe(scope, hits))
-}
-
-fn describe(scope: Scope, hits: &[&Fault]) -> Finding {
+pub(super) fn describe(scope: Scope, hits: &[&Fault], subject: &Subject, finding: &mut Finding) {
     let fault = hits[0];
-    let ids = distinct(hits.iter().filter_map(|hit| hit.child.or(hit.parent)));
-    let parents = distinct(hits.iter().filter_map(|hit| hit.parent));
-    let parent = if parents.is_empty() {
-        "the parent".into()
-    } else {
-        scope.who(&parents)
+    let parent = match distinct(hits.iter().filter_map(|hit| hit.parent)).as_slice() {
+        [] => "the parent".into(),
+        parents => scope.who(parents),
     };
-    let children = if hits.len() == 1 {
-        format!("its child {}", fault.pid)
-    } else {
-        count(hits.len(), "child process")
+    let children = match hits.len() {
+        1 => format!("its child {}", fault.pid),
+        several => count(several, "child process"),
     };
-    let summary = match fault.child {
+    finding.summary = match fault.child {
         Some(_) => format!("{parent} started CUDA and then forked, so {children} could not use it"),
         None => format!("{parent} started CUDA and then forked, and {children} failed"),
     };
-    let severity = hits
-        .iter()
-        .map(|hit| hit.severity)
-        .max()
-        .unwrap_or(fault.severity);
-    let mut finding = scope.finding(FindingId::CudaAfterFork, severity, &ids, &[], summary);
-    let witness = fault.child.or(fault.parent).unwrap_or(ids[0]);
-    scope.locate(
-        &mut finding,
-        witness,
-        fault.initialised.or(fault.called),
-        fault.t,
-    );
-    let (forked, called) = (
-        scope.site(witness, fault.forked),
-        scope.site(witness, fault.called),
-    );
-    finding.fact("init_site", scope.site(witness, fault.initialised));
-    finding.fact("fork_site", &forked);
-    finding.fact("call_site", &called);
-    finding.fact("children", distinct(hits.iter().map(|hit| hit.pid)));
+    let id = fault.child.or(fault.parent).unwrap_or(subject.procs[0]);
+    finding.locate(scope, id, fault.initialised.or(fault.called), fault.t);
+    let (forked, called) = (scope.site(id, fault.forked), scope.site(id, fault.called));
+    finding.facts(json!({
+        "init_site": scope.site(id, fault.initialised),
+        "fork_site": forked,
+        "call_site": called,
+        "children": distinct(hits.iter().map(|hit| hit.pid)),
+    }));
     // A child that runs only library code has no line of the user's but the fork's.
     let called = called.filter(|called| Some(called) != forked.as_ref());
     if forked.is_some() {
-        finding.say_at("then", "the fork was here", forked);
+        finding.say_at(Label::Then, "the fork was here", forked);
     }
     if called.is_some() && fault.initialised.is_some() {
-        finding.say_at("then", "the child called CUDA here", called);
+        finding.say_at(Label::Then, "the child called CUDA here", called);
     }
-    finding.say(
-        "why",
-        "a driver that was started before a fork cannot be used in the child",
-    );
+    let why = "a driver that was started before a fork cannot be used in the child";
+    finding.say(Label::Why, why);
     if fault.child.is_none() {
         let error = "\"Cannot re-initialize CUDA in forked subprocess\"";
-        finding.say(
-            "note",
-            format!(
-                "this is inferred from exit status 1; it holds if the child's error was {error}"
-            ),
+        let note = format!(
+            "this is inferred from exit status 1; it holds if the child's error was {error}"
         );
+        finding.say(Label::Note, note);
     }
-    let python = fault
-        .forked
-        .or(fault.called)
-        .is_some_and(|stack| !stack.python.is_empty());
-    let code = python.then(|| "multiprocessing.set_start_method(\"spawn\")".into());
+    let in_python = (fault.forked.or(fault.called)).is_some_and(|stack| !stack.python.is_empty());
     finding.advise(
         "move this call to after the fork, or start the children afresh",
-        code,
+        in_python.then(|| "multiprocessing.set_start_method(\"spawn\")".into()),
     );
-    finding
 }

@@ -1,22 +1,50 @@
 //! `fork-failed`: `fork` failed, and the host limit that it hit.
 
 use gpuwatch_trace::{Fork, Host};
+use serde_json::json;
 
-use super::{Mistake, Scope, distinct, gather, line_of};
-use crate::advice::Advice;
-use crate::job::ProcId;
+use super::finding::{Finding, Label, line_of};
+use super::occurrence::{Occurrence, Subject};
+use crate::Severity;
+use crate::frameworks::Sign;
+use crate::job::{ProcId, Scope};
+use crate::remedies::Advice;
 use crate::words::{bytes, count, grouped};
-use crate::{Cause, Finding, FindingId, Severity};
 
 const EAGAIN: i32 = 11;
 const ENOMEM: i32 = 12;
 
-struct Failure<'a> {
+words! {
+    pub(super) enum Cause {
+        Overcommit = "overcommit",
+        ProcessLimit = "process-limit",
+        Unknown = "unknown",
+    }
+}
+
+pub(super) struct Failure<'a> {
     id: ProcId,
     fork: &'a Fork,
     host: Host,
     cause: Cause,
     severity: Severity,
+}
+
+impl Occurrence for Failure<'_> {
+    const CAUSES: &'static [&'static str] = Cause::WORDS;
+
+    fn subject(&self, _: Scope) -> Subject {
+        Subject::new(self.severity, [self.id], [])
+    }
+
+    fn mistake(&self, scope: Scope) -> impl Ord {
+        let stack = scope[self.id].trace.stack(self.fork.site);
+        (self.severity, self.cause, line_of(stack))
+    }
+
+    fn place(&self, scope: Scope) -> impl Ord {
+        scope[self.id].node
+    }
 }
 
 /// What a fork has to commit.
@@ -25,18 +53,13 @@ fn needed(host: &Host) -> Option<u64> {
 }
 
 fn cause(errno: Option<i32>, host: &Host) -> Cause {
-    let exceeds = |room: Option<u64>| {
-        needed(host)
-            .zip(room)
-            .is_some_and(|(needed, room)| needed > room)
-    };
-    let uncommitted = host
-        .commit_limit_bytes
-        .zip(host.committed_bytes)
-        .map(|(limit, used)| limit.saturating_sub(used));
+    let exceeds = |room: Option<u64>| room.is_some() && needed(host) > room;
+    let commits = host.commit_limit_bytes.zip(host.committed_bytes);
+    let uncommitted = commits.map(|(limit, used)| limit.saturating_sub(used));
+    let swap = host.swap_total_bytes.unwrap_or(0);
     let unused = host
         .memory_available_bytes
-        .map(|ram| ram.saturating_add(host.swap_total_bytes.unwrap_or(0)));
+        .map(|ram| ram.saturating_add(swap));
     match (errno, host.overcommit_mode) {
         (Some(EAGAIN), _) => Cause::ProcessLimit,
         // Other processes commit and release all the time, so near the limit is near enough.
@@ -46,17 +69,14 @@ fn cause(errno: Option<i32>, host: &Host) -> Cause {
     }
 }
 
-pub(super) fn find(scope: Scope) -> Vec<Mistake> {
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Failure<'a>> {
     let mut failures = Vec::new();
     for (id, proc) in scope.procs() {
         let side = &proc.trace.host;
         let Some(fork) = &side.failed_fork else {
             continue;
         };
-        let host = fork
-            .host
-            .as_deref()
-            .or(side.latest.as_deref())
+        let host = (fork.host.as_deref().or(side.latest.as_deref()))
             .cloned()
             .unwrap_or_default();
         let forked_again = side.forks.back().is_some_and(|later| later.t > fork.t);
@@ -73,19 +93,7 @@ pub(super) fn find(scope: Scope) -> Vec<Mistake> {
             severity,
         });
     }
-    let same = |failure: &Failure| {
-        (
-            failure.severity,
-            failure.cause,
-            line_of(scope[failure.id].trace.stack(failure.fork.site)),
-        )
-    };
-    gather(
-        &failures,
-        same,
-        |failure| scope[failure.id].node,
-        |hits| describe(scope, hits),
-    )
+    failures
 }
 
 fn process_limit(host: &Host, fewer: &str) -> Advice {
@@ -113,14 +121,11 @@ fn process_limit(host: &Host, fewer: &str) -> Advice {
         ),
     ];
     let reached = limits.iter().find_map(|&(used, limit, whose, name, fix)| {
-        let (used, limit) = used
-            .zip(limit)
-            .filter(|&(used, limit)| used >= limit - limit / 10)?;
-        let why = format!(
-            "{whose} had {} processes and threads, and may have {} ({name})",
-            grouped(used),
-            grouped(limit)
-        );
+        let (used, limit) =
+            (used.zip(limit)).filter(|&(used, limit)| used >= limit - limit / 10)?;
+        let (used, limit) = (grouped(used), grouped(limit));
+        let why =
+            format!("{whose} had {used} processes and threads, and may have {limit} ({name})");
         Some(Advice::new(why, format!("{fewer}, or {fix}"), None))
     });
     reached.unwrap_or_else(|| {
@@ -139,11 +144,8 @@ fn commitments(host: &Host) -> String {
     };
     let mut text = format!("vm.overcommit_memory is {mode}");
     if let (Some(used), Some(limit)) = (host.committed_bytes, host.commit_limit_bytes) {
-        text += &format!(
-            "; {} is committed, and the commit limit is {}",
-            bytes(used),
-            bytes(limit)
-        );
+        let (used, limit) = (bytes(used), bytes(limit));
+        text += &format!("; {used} is committed, and the commit limit is {limit}");
     }
     if let Some(available) = host.memory_available_bytes {
         text += &format!("; {} of RAM is available", bytes(available));
@@ -151,37 +153,30 @@ fn commitments(host: &Host) -> String {
     text
 }
 
-fn describe(scope: Scope, hits: &[&Failure]) -> Finding {
+pub(super) fn describe(scope: Scope, hits: &[&Failure], subject: &Subject, finding: &mut Finding) {
     let Failure {
         id,
         fork,
         host,
         cause,
-        severity,
+        ..
     } = hits[0];
-    let ids = distinct(hits.iter().map(|hit| hit.id));
     let error = match fork.errno {
         Some(ENOMEM) => "Cannot allocate memory".into(),
         Some(EAGAIN) => "Resource temporarily unavailable".into(),
         other => format!("error {}", other.unwrap_or(0)),
     };
-    let started = host.children.unwrap_or(fork.forks);
-    let summary = format!(
-        "{} could not fork ({error}), with {} started",
-        scope.who(&ids),
-        count(started as usize, "child process")
+    let children = count(
+        host.children.unwrap_or(fork.forks) as usize,
+        "child process",
     );
-    let mut finding = scope.finding(FindingId::ForkFailed, *severity, &ids, &[], summary);
+    let who = subject.who(scope);
+    finding.summary = format!("{who} could not fork ({error}), with {children} started");
     let stack = scope[*id].trace.stack(fork.site);
-    scope.locate(&mut finding, *id, stack, fork.t);
-    finding.cause = Some(*cause);
+    finding.locate(scope, *id, stack, fork.t);
+    finding.set_cause(cause.as_str());
     finding.bytes = needed(host).filter(|_| fork.errno == Some(ENOMEM));
-    let loader = stack.is_some_and(|stack| {
-        stack
-            .python
-            .iter()
-            .any(|frame| frame.path().ends_with("dataloader.py"))
-    });
+    let loader = stack.is_some_and(|stack| stack.has(Sign::DataLoader));
     let fewer = if loader {
         "lower the DataLoader's num_workers"
     } else {
@@ -199,7 +194,7 @@ fn describe(scope: Scope, hits: &[&Failure]) -> Finding {
             );
             Advice::new(why, format!("set vm.overcommit_memory=1, {afresh}"), spawn)
         }
-        _ => Advice::new(
+        Cause::Unknown => Advice::new(
             "none of the limits that gpuwatch could read explains it",
             afresh,
             spawn,
@@ -207,37 +202,26 @@ fn describe(scope: Scope, hits: &[&Failure]) -> Finding {
     };
     finding.explain(advice);
     if let (Some(size), Some(resident)) = (host.virtual_bytes, host.resident_bytes) {
-        finding.say(
-            "size",
-            format!(
-                "the parent maps {}, of which {} is resident",
-                bytes(size),
-                bytes(resident)
-            ),
-        );
+        let (size, resident) = (bytes(size), bytes(resident));
+        let text = format!("the parent maps {size}, of which {resident} is resident");
+        finding.say(Label::Size, text);
     }
     if *cause != Cause::ProcessLimit {
-        finding.say("host", commitments(host));
+        finding.say(Label::Host, commitments(host));
     }
     if let Some(huge) = host.hugetlb_bytes.filter(|&huge| huge > 0) {
         let free = bytes(host.huge_pages_free_bytes.unwrap_or(0));
-        finding.say("note", format!("the parent holds {} of huge pages, which a fork may have to copy; {free} of them are free", bytes(huge)));
+        finding.say(Label::Note, format!("the parent holds {} of huge pages, which a fork may have to copy; {free} of them are free", bytes(huge)));
     } else if let Some((total, free)) = host.huge_pages_total_bytes.zip(host.huge_pages_free_bytes)
         && free < total
     {
         let (total, free) = (bytes(total), bytes(free));
         finding.say(
-            "note",
+            Label::Note,
             format!("the host keeps {total} as huge pages, of which {free} is free"),
         );
     }
-    if let serde_json::Value::Object(figures) = serde_json::json!(host) {
-        finding
-            .evidence
-            .facts
-            .extend(figures.into_iter().filter(|(name, _)| name != "t"));
-    }
-    finding.fact("errno", fork.errno);
-    finding.fact("forks", fork.forks);
-    finding
+    finding.facts(json!(host));
+    finding.evidence.facts.remove("t");
+    finding.facts(json!({"errno": fork.errno, "forks": fork.forks}));
 }

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpuwatch_trace::{Host, Kind};
+use serde_json::json;
 
-use super::out_of_memory::went_on;
-use super::{Mistake, Scope, distinct, gather};
-use crate::fold::{HostSide, Refused};
-use crate::job::ProcId;
+use super::finding::{Finding, Label};
+use super::occurrence::{Occurrence, Subject};
+use crate::fold::{HostHistory, Refused};
+use crate::job::{ProcId, Scope};
+use crate::memory::refusals::went_on;
 use crate::words::{bytes, count};
-use crate::{Cause, Finding, FindingId, Severity, Stack};
+use crate::{Severity, Stack};
 
 /// Pinned memory can be neither swapped nor dropped, so this share of the host's is already a risk.
 const PINNED_SHARE: f64 = 0.5;
@@ -19,9 +21,17 @@ const NEARLY_FULL: f64 = 0.9;
 const LEAST_SHM: u64 = 32 << 20;
 const SIGBUS: i32 = 7;
 
+words! {
+    pub(super) enum Cause {
+        Pinned = "pinned",
+        SharedMemory = "shared-memory",
+        Cgroup = "cgroup",
+    }
+}
+
 /// One limit on one node.
-struct Pressure<'a> {
-    cause: Cause,
+pub(super) struct Pressure<'a> {
+    pub cause: Cause,
     severity: Severity,
     /// The process with the best evidence comes first.
     ids: Vec<ProcId>,
@@ -32,35 +42,41 @@ struct Pressure<'a> {
     refused: Option<&'a Refused>,
 }
 
+impl Occurrence for Pressure<'_> {
+    const CAUSES: &'static [&'static str] = Cause::WORDS;
+
+    fn subject(&self, _: Scope) -> Subject {
+        Subject::new(self.severity, self.ids.iter().copied(), [])
+    }
+
+    fn mistake(&self, _: Scope) -> impl Ord {
+        (self.cause, self.severity)
+    }
+
+    fn place(&self, scope: Scope) -> impl Ord {
+        scope.nodes[&scope[self.ids[0]].node]
+    }
+}
+
 fn pinned<'a>(scope: Scope<'_, 'a>, on_node: &[ProcId]) -> Option<Pressure<'a>> {
     let refusal = |id: ProcId| {
         let trace = scope.job[id].trace;
-        let all = trace
-            .gpus
-            .values()
-            .flat_map(|usage| &usage.refusals)
-            .chain(&trace.off_gpu.refusals);
-        all.filter(|refused| refused.record.kind == Kind::Pinned)
+        let on_gpus = trace.gpus.values().flat_map(|usage| &usage.refusals);
+        (on_gpus.chain(&trace.off_gpu.refusals))
+            .filter(|refused| refused.record.kind == Kind::Pinned)
             .max_by_key(|refused| refused.record.t)
     };
-    let mut ids: Vec<ProcId> = on_node
-        .iter()
-        .copied()
-        .filter(|&id| scope[id].trace.pinned_peak > 0 || refusal(id).is_some())
-        .collect();
+    let mut ids = on_node.to_vec();
+    ids.retain(|&id| scope[id].trace.pinned_peak > 0 || refusal(id).is_some());
     ids.sort_by_key(|&id| std::cmp::Reverse((refusal(id).is_some(), scope[id].trace.pinned_peak)));
     let (proc, refused) = (&scope.job[*ids.first()?], refusal(ids[0]));
-    ids.retain(|&id| {
-        scope[id].first() <= proc.last_known() && proc.first() <= scope[id].last_known()
-    });
+    ids.retain(|&id| scope[id].overlaps(proc));
     let used: u64 = ids.iter().map(|&id| scope[id].trace.pinned_peak).sum();
     let host = proc.trace.host.latest.as_deref();
-    let limit = host.and_then(|host| {
-        [host.memory_total_bytes, host.cgroup_memory_limit_bytes]
-            .into_iter()
-            .flatten()
-            .min()
-    });
+    let limits = host
+        .iter()
+        .flat_map(|host| [host.memory_total_bytes, host.cgroup_memory_limit_bytes]);
+    let limit = limits.flatten().min();
     let near = limit.is_some_and(|limit| used as f64 >= limit as f64 * PINNED_SHARE);
     let severity = match refused {
         Some(refused) if !went_on(proc, refused.when) => Severity::Error,
@@ -68,12 +84,7 @@ fn pinned<'a>(scope: Scope<'_, 'a>, on_node: &[ProcId]) -> Option<Pressure<'a>> 
         Some(_) => Severity::Note,
         None => return None,
     };
-    let rows = proc
-        .trace
-        .off_gpu
-        .rows
-        .iter()
-        .filter(|(key, _)| key.0 == Kind::Pinned);
+    let rows = (proc.trace.off_gpu.rows.iter()).filter(|(key, _)| key.0 == Kind::Pinned);
     let largest = rows
         .max_by_key(|(_, row)| row.peak)
         .map(|(key, row)| (key.1, row.rises.last().map_or(0, |rise| rise.when.t)));
@@ -95,7 +106,7 @@ fn pinned<'a>(scope: Scope<'_, 'a>, on_node: &[ProcId]) -> Option<Pressure<'a>> 
 
 /// The share of `/dev/shm` in use. A small one runs out well before it is nine tenths full.
 fn shm_pressure(host: &Host) -> Option<f64> {
-    let share = HostSide::shm_share(host)?;
+    let share = HostHistory::shm_share(host)?;
     let cramped = share >= 0.5 && host.shm_free_bytes? < LEAST_SHM;
     Some(if cramped {
         share.max(NEARLY_FULL)
@@ -104,95 +115,58 @@ fn shm_pressure(host: &Host) -> Option<f64> {
     })
 }
 
-/// The processes that saw a limit nearly reached, and the worst reading.
-fn fullest<'a>(
-    scope: Scope<'_, 'a>,
-    on_node: &[ProcId],
-    reading: impl Fn(&'a HostSide) -> Option<&'a Host>,
-    share: impl Fn(&Host) -> Option<f64>,
-) -> Option<(Vec<ProcId>, &'a Host)> {
-    let seen = |&id: &ProcId| {
-        let host = reading(&scope.job[id].trace.host)?;
-        Some((share(host).filter(|&share| share >= NEARLY_FULL)?, id, host))
+/// `/dev/shm` or the cgroup, by its worst reading, if processes saw it nearly full.
+fn nearly_full<'a>(scope: Scope<'_, 'a>, on_node: &[ProcId], cause: Cause) -> Option<Pressure<'a>> {
+    let read = |&id: &ProcId| {
+        let history = &scope.job[id].trace.host;
+        let (share, used, limit, t) = if cause == Cause::SharedMemory {
+            let host = history.fullest_shm.as_deref()?;
+            let used = host.shm_total_bytes?.saturating_sub(host.shm_free_bytes?);
+            (shm_pressure(host)?, used, host.shm_total_bytes, host.t)
+        } else {
+            let host = history.fullest_cgroup.as_deref()?;
+            let (share, used) = (
+                HostHistory::cgroup_share(host)?,
+                HostHistory::cgroup_held(host)?,
+            );
+            (share, used, host.cgroup_memory_limit_bytes, host.t)
+        };
+        (share >= NEARLY_FULL).then_some((share, id, (used, limit, t)))
     };
-    let mut all: Vec<_> = on_node.iter().filter_map(seen).collect();
-    all.sort_by(|a, b| b.0.total_cmp(&a.0));
-    Some((all.iter().map(|seen| seen.1).collect(), all.first()?.2))
+    let mut readings: Vec<_> = on_node.iter().filter_map(read).collect();
+    readings.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let (used, limit, t) = readings.first()?.2;
+    Some(Pressure {
+        cause,
+        severity: Severity::Warning,
+        ids: readings.iter().map(|reading| reading.1).collect(),
+        used,
+        limit,
+        t,
+        stack: None,
+        refused: None,
+    })
 }
 
-pub(super) fn find(scope: Scope, earlier: &[Mistake]) -> Vec<Mistake> {
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Pressure<'a>> {
     let mut nodes: BTreeMap<usize, Vec<ProcId>> = BTreeMap::new();
-    scope
-        .procs()
-        .for_each(|(id, proc)| nodes.entry(scope.nodes[&proc.node]).or_default().push(id));
-    let findings = earlier.iter().flat_map(|mistake| &mistake.findings);
-    let kernel_killed = findings
-        .into_iter()
-        .any(|f| f.evidence.facts.get("oom_killer") == Some(&true.into()));
+    for (id, proc) in scope.procs() {
+        nodes.entry(scope.nodes[&proc.node]).or_default().push(id);
+    }
     let mut all = Vec::new();
     for on_node in nodes.values() {
-        let pressure = |cause, ids, used, limit, t| Pressure {
-            cause,
-            severity: Severity::Warning,
-            ids,
-            used,
-            limit,
-            t,
-            stack: None,
-            refused: None,
-        };
         let pinned = pinned(scope, on_node);
-        let explained = kernel_killed
-            || pinned
-                .as_ref()
-                .is_some_and(|pinned| pinned.severity > Severity::Note);
+        // Pinned memory counts toward the cgroup's.
+        let explained = (pinned.as_ref()).is_some_and(|pinned| pinned.severity > Severity::Note);
         all.extend(pinned);
-        if let Some((ids, host)) = fullest(
-            scope,
-            on_node,
-            |side| side.fullest_shm.as_deref(),
-            shm_pressure,
-        ) {
-            let used = host
-                .shm_total_bytes
-                .unwrap_or(0)
-                .saturating_sub(host.shm_free_bytes.unwrap_or(0));
-            all.push(pressure(
-                Cause::SharedMemory,
-                ids,
-                used,
-                host.shm_total_bytes,
-                host.t,
-            ));
-        }
-        let cgroup = fullest(
-            scope,
-            on_node,
-            |side| side.fullest_cgroup.as_deref(),
-            HostSide::cgroup_share,
-        );
-        if let Some((ids, host)) = cgroup.filter(|_| !explained) {
-            let used = HostSide::cgroup_held(host).unwrap_or(0);
-            all.push(pressure(
-                Cause::Cgroup,
-                ids,
-                used,
-                host.cgroup_memory_limit_bytes,
-                host.t,
-            ));
-        }
+        all.extend(nearly_full(scope, on_node, Cause::SharedMemory));
+        all.extend(nearly_full(scope, on_node, Cause::Cgroup).filter(|_| !explained));
     }
-    gather(
-        &all,
-        |p| (p.cause, p.severity),
-        |p| scope.nodes[&scope[p.ids[0]].node],
-        |hits| describe(scope, hits),
-    )
+    all
 }
 
-fn describe(scope: Scope, hits: &[&Pressure]) -> Finding {
+pub(super) fn describe(scope: Scope, hits: &[&Pressure], subject: &Subject, finding: &mut Finding) {
     let first = hits[0];
-    let ids = distinct(hits.iter().flat_map(|hit| hit.ids.iter().copied()));
     let used = bytes(first.used);
     let of = first
         .limit
@@ -222,7 +196,7 @@ fn describe(scope: Scope, hits: &[&Pressure]) -> Finding {
             "loader workers and NCCL pass data through it, and fail with a bus error when it is full",
             "give the container more: docker run --shm-size=8g, or in Kubernetes an emptyDir with medium Memory at /dev/shm",
         ),
-        _ => (
+        Cause::Cgroup => (
             format!(
                 "the job's cgroup is near its memory limit: {used}{of}, without page cache{place}"
             ),
@@ -230,29 +204,19 @@ fn describe(scope: Scope, hits: &[&Pressure]) -> Finding {
             "raise the job's memory limit, or use fewer loader workers and less prefetching",
         ),
     };
-    let mut finding = scope.finding(FindingId::HostMemory, first.severity, &ids, &[], summary);
-    scope.locate(&mut finding, first.ids[0], first.stack, first.t);
-    finding.cause = Some(first.cause);
-    finding.bytes = Some(
-        first
-            .refused
-            .map_or(first.used, |refused| refused.record.bytes),
-    );
-    finding.say("why", why);
-    let children = ids
-        .iter()
-        .flat_map(|&id| &scope.job[id].trace.host.children);
+    finding.summary = summary;
+    finding.locate(scope, first.ids[0], first.stack, first.t);
+    finding.set_cause(first.cause.as_str());
+    finding.bytes = Some((first.refused).map_or(first.used, |refused| refused.record.bytes));
+    finding.say(Label::Why, why);
+    let children = (subject.procs.iter()).flat_map(|&id| &scope.job[id].trace.host.children);
     let bus_errors = children
         .filter(|child| child.signal == Some(SIGBUS))
         .count();
     if first.cause == Cause::SharedMemory && bus_errors > 0 {
-        finding.say(
-            "note",
-            format!("{} died of a bus error", count(bus_errors, "child process")),
-        );
+        let children = count(bus_errors, "child process");
+        finding.say(Label::Note, format!("{children} died of a bus error"));
     }
     finding.advise(fix, None);
-    finding.fact("used_bytes", first.used);
-    finding.fact("limit_bytes", first.limit);
-    finding
+    finding.facts(json!({"used_bytes": first.used, "limit_bytes": first.limit}));
 }

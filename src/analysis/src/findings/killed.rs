@@ -1,263 +1,165 @@
 //! `killed`: a process ended without exiting.
-//!
-//! One failure takes a whole job down, as the launcher ends the other ranks. Those are a remark on
-//! the failure, and no finding of their own.
 
 use foldhash::{HashMap, HashSet};
 use gpuwatch_trace::{Child, Host};
 use serde_json::json;
 
-use super::{Mistake, Scope, agree, distinct, gather};
-use crate::fold::HostSide;
-use crate::job::{Proc, ProcId};
-use crate::words::{self, SECOND, bytes, count};
-use crate::{End, Finding, FindingId, Severity};
+use super::finding::{Finding, Label};
+use super::occurrence::{Group, Occurrence, Subject};
+use crate::fold::HostHistory;
+use crate::job::{ProcId, Scope};
+use crate::words::{self, agree, bytes, count, distinct};
+use crate::{End, Severity};
 
-const SIGKILL: i32 = 9;
+pub(super) const SIGKILL: i32 = 9;
 /// Hang-up, interrupt, a closed pipe and a plain `kill`: somebody asked it to stop.
 const REQUESTS: &[i32] = &[1, 2, 13, 15];
 /// The signals by which a program's own fault ends it.
 const CRASHES: &[i32] = &[4, 5, 6, 7, 8, 11, 31];
-/// A launcher waits at least this long after asking before it kills.
-const GRACE: u64 = 10 * SECOND;
 
-struct Death<'a> {
+pub(super) struct Death<'a> {
     /// The process or, for a child without a trace, its parent.
-    id: ProcId,
-    child: Option<&'a Child>,
-    signal: Option<i32>,
+    pub id: ProcId,
+    pub child: Option<&'a Child>,
+    pub signal: Option<i32>,
     /// A reading of the cgroup, if its count of kills by the kernel rose.
-    kernel: Option<&'a Host>,
-    severity: Severity,
+    pub oom_killer: Option<&'a Host>,
+    pub severity: Severity,
+    /// Whether its launcher ended it, after other ranks had exited with an error.
+    by_launcher: bool,
 }
 
-fn asked(signal: Option<i32>) -> bool {
+impl Death<'_> {
+    pub fn was_asked(&self) -> bool {
+        is_request(self.signal)
+    }
+
+    pub fn by_launcher(self) -> Self {
+        Self {
+            severity: Severity::Note,
+            by_launcher: true,
+            ..self
+        }
+    }
+}
+
+impl Occurrence for Death<'_> {
+    fn subject(&self, scope: Scope) -> Subject {
+        let homes = scope[self.id].home_gpus();
+        let at_fault = self.child.is_none() && !self.by_launcher;
+        Subject::new(self.severity, [self.id], homes.filter(|_| at_fault))
+    }
+
+    fn mistake(&self, _: Scope) -> impl Ord {
+        let how = (self.child.is_some(), self.signal, self.oom_killer.is_some());
+        let own = (std::cmp::Reverse(self.severity), how);
+        (self.by_launcher, Some(own).filter(|_| !self.by_launcher))
+    }
+
+    fn place(&self, scope: Scope) -> impl Ord {
+        Some(scope.nodes[&scope[self.id].node]).filter(|_| !self.by_launcher)
+    }
+}
+
+fn is_request(signal: Option<i32>) -> bool {
     signal.is_some_and(|signal| REQUESTS.contains(&signal))
 }
 
-/// For each node on which the kernel killed something during the attempt, the latest reading.
-fn kernel_kills<'a>(scope: Scope<'_, 'a>) -> HashMap<usize, &'a Host> {
-    let rose = |proc: &Proc| {
-        proc.trace
-            .host
-            .oom_kills
-            .is_some_and(|(first, last)| last > first)
-    };
-    let witnesses = scope.procs().filter(|(_, proc)| rose(proc));
-    witnesses
-        .filter_map(|(_, proc)| Some((proc.node, proc.trace.host.latest.as_deref()?)))
-        .collect()
-}
-
-fn deaths<'a>(scope: Scope<'_, 'a>) -> Vec<Death<'a>> {
-    let kills = kernel_kills(scope);
-    let traced: HashSet<(ProcId, u32)> = scope
-        .job
-        .procs
-        .iter()
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Death<'a>> {
+    // For each node on which the kernel killed something during the attempt, the latest reading.
+    let mut oom_kills: HashMap<usize, &Host> = HashMap::default();
+    for (node, host) in scope.procs().map(|(_, proc)| (proc.node, &proc.trace.host)) {
+        let rose = host.oom_kills.is_some_and(|(first, last)| last > first);
+        oom_kills.extend(
+            host.latest
+                .as_deref()
+                .filter(|_| rose)
+                .map(|latest| (node, latest)),
+        );
+    }
+    let traced: HashSet<(ProcId, u32)> = (scope.job.procs.iter())
         .filter_map(|proc| Some((proc.parent?, proc.pid())))
         .collect();
     let mut all = Vec::new();
     for (id, proc) in scope.procs() {
-        let kernel = |signal: Option<i32>| {
-            kills
-                .get(&proc.node)
-                .copied()
-                .filter(|_| signal.is_none_or(|signal| signal == SIGKILL))
+        let mut died = |child, signal: Option<i32>, severity| {
+            let oom_killer = oom_kills.get(&proc.node).copied();
+            let oom_killer = oom_killer.filter(|_| signal.is_none_or(|signal| signal == SIGKILL));
+            all.push(Death {
+                id,
+                child,
+                signal,
+                oom_killer,
+                severity: oom_killer.map_or(severity, |_| Severity::Error),
+                by_launcher: false,
+            });
         };
-        let mattered =
-            |parent: Option<&Proc>| parent.is_none_or(|parent| parent.status() != Some(0));
         let signal = proc.signal();
-        if proc.end == End::Killed && (proc.is_worker() || !asked(signal)) {
+        if proc.end == End::Killed && (proc.is_worker() || !is_request(signal)) {
+            let parent_was_fine = (proc.parent).is_some_and(|id| scope[id].status() == Some(0));
             let severity = match proc.is_worker() {
-                _ if asked(signal) => Severity::Warning,
+                _ if is_request(signal) => Severity::Warning,
                 true => Severity::Error,
-                false if kernel(signal).is_some() => Severity::Error,
-                false if signal.is_some() && mattered(proc.parent.map(|parent| &scope[parent])) => {
-                    Severity::Warning
-                }
+                false if signal.is_some() && !parent_was_fine => Severity::Warning,
                 false => Severity::Note,
             };
-            all.push(Death {
-                id,
-                child: None,
-                signal,
-                kernel: kernel(signal),
-                severity,
-            });
+            died(None, signal, severity);
         }
-        let untraced = |child: &&Child| {
-            child.signal.is_some() && !asked(child.signal) && !traced.contains(&(id, child.pid))
+        let severity = match proc.status() {
+            _ if proc.exited_badly() => Severity::Error,
+            Some(0) => Severity::Note,
+            _ => Severity::Warning,
         };
-        for child in proc.trace.host.children.iter().filter(untraced) {
-            let severity = match kernel(child.signal) {
-                Some(_) => Severity::Error,
-                None if proc.exited_badly() => Severity::Error,
-                None if mattered(Some(proc)) => Severity::Warning,
-                None => Severity::Note,
-            };
-            all.push(Death {
-                id,
-                child: Some(child),
-                signal: child.signal,
-                kernel: kernel(child.signal),
-                severity,
-            });
+        for child in &proc.trace.host.children {
+            let has_trace = traced.contains(&(id, child.pid));
+            if child.signal.is_some() && !is_request(child.signal) && !has_trace {
+                died(Some(child), child.signal, severity);
+            }
         }
     }
     all
 }
 
-pub(super) fn add(scope: Scope, found: &mut Vec<Mistake>) {
-    let mut deaths = deaths(scope);
-    if deaths.is_empty() {
-        return;
-    }
-    let failure = found
-        .iter()
-        .position(|mistake| mistake.lead().severity == Severity::Error);
-    let failed: Vec<ProcId> = scope
-        .workers()
-        .filter(|(_, proc)| proc.exited_badly())
-        .map(|(id, _)| id)
-        .collect();
-    let mut first_exit: HashMap<usize, u64> = HashMap::default();
-    for proc in failed.iter().map(|&id| &scope[id]) {
-        first_exit
-            .entry(proc.machine)
-            .and_modify(|first| *first = proc.last().min(*first))
-            .or_insert(proc.last());
-    }
-    let by_force = |death: &Death| {
-        let proc = &scope[death.id];
-        let after_grace = first_exit
-            .get(&proc.machine)
-            .is_some_and(|&exit| proc.last() > exit + GRACE);
-        death.child.is_some()
-            || death.kernel.is_some() && death.signal.is_some()
-            || death.signal.is_some() && !asked(death.signal) && !after_grace
+/// Such as "ranks 1-3 were then ended by the launcher".
+fn ended_by_launcher(scope: Scope, ended: &[ProcId], then: &str) -> String {
+    let how = match ended.iter().all(|&id| scope[id].signal().is_some()) {
+        true => "ended by the launcher",
+        false => "ended, most likely by the launcher",
     };
-    let forced = deaths
-        .iter()
-        .any(|death| by_force(death) && death.severity == Severity::Error);
-    let unknown = deaths
-        .iter()
-        .filter(|death| death.signal.is_none() && scope[death.id].is_worker())
-        .count();
-    // Without a wait status, an exit and a death can each be the other's cause. A launcher ends all
-    // the other ranks, while a death makes the others fail, so the fewer are taken to be first.
-    let followed = |death: &Death| {
-        let proc = &scope[death.id];
-        let exit = first_exit.get(&proc.machine);
-        let could_follow =
-            exit.is_none_or(|&exit| proc.last_possible().saturating_add(SECOND) >= exit);
-        let after_exit = exit.is_some_and(|&exit| proc.last() > exit)
-            || !failed.is_empty()
-                && could_follow
-                && (death.signal.is_some() || unknown >= failed.len());
-        !by_force(death)
-            && (forced
-                || death.kernel.is_none() && (failure.is_some() && could_follow || after_exit))
-    };
-    let ended: Vec<ProcId> = deaths
-        .iter()
-        .filter(|death| followed(death))
-        .map(|death| death.id)
-        .collect();
-    deaths.retain(|death| !followed(death));
-    // A rank that was refused and then aborted has been spoken of.
-    let refused = failure.map(|_| {
-        found
-            .iter()
-            .flat_map(|mistake| &mistake.findings)
-            .filter(|f| f.severity == Severity::Error)
-    });
-    let refused: HashSet<usize> = refused
-        .into_iter()
-        .flatten()
-        .flat_map(|finding| finding.processes.iter().copied())
-        .collect();
-    let spoken_of = |id: ProcId| refused.contains(&scope.place_of[&id]);
-    deaths.retain(|death| {
-        death.child.is_some() || death.signal == Some(SIGKILL) || !spoken_of(death.id)
-    });
-    if deaths.iter().any(|death| death.severity > Severity::Note) {
-        deaths.retain(|death| death.severity > Severity::Note);
-    }
-    let same = |death: &Death| {
-        (
-            std::cmp::Reverse(death.severity),
-            death.child.is_some(),
-            death.signal,
-            death.kernel.is_some(),
-        )
-    };
-    let before = found.len();
-    found.extend(gather(
-        &deaths,
-        same,
-        |death| scope.nodes[&scope[death.id].node],
-        |hits| describe(scope, hits, &failed),
-    ));
+    let (who, was) = (scope.who(ended), agree(ended.len(), "was", "were"));
+    format!("{who} {was} {then}{how}")
+}
 
-    let ended: Vec<ProcId> = ended
-        .into_iter()
-        .filter(|&id| scope[id].is_worker() && !spoken_of(id))
-        .collect();
-    if ended.is_empty() {
-        return;
-    }
-    let sure = ended.iter().all(|&id| scope[id].signal().is_some());
-    let how = if sure {
-        "ended by the launcher"
-    } else {
-        "ended, most likely by the launcher"
-    };
-    let was = agree(ended.len(), "was", "were");
-    match failure.or((found.len() > before && forced).then_some(before)) {
-        Some(first) => {
-            found[first].remark("note", &format!("{} {was} then {how}", scope.who(&ended)));
-            let ranks = distinct(ended.iter().filter_map(|&id| scope[id].rank));
-            found[first].findings[0].fact("ended_ranks", ranks);
-        }
-        None => {
-            let summary = format!(
-                "after {} failed, {} {was} {how}",
-                scope.who(&failed),
-                scope.who(&ended)
-            );
-            let mut finding =
-                scope.finding(FindingId::Killed, Severity::Note, &ended, &[], summary);
-            finding.advise(
-                format!("read the error that {} printed", scope.who(&failed)),
-                None,
-            );
-            finding.fact(
-                "failed_ranks",
-                distinct(failed.iter().filter_map(|&id| scope[id].rank)),
-            );
-            found.push(finding.into());
-        }
+fn ranks(scope: Scope, ids: &[ProcId]) -> Vec<u32> {
+    distinct(ids.iter().filter_map(|&id| scope[id].rank))
+}
+
+/// Says of a failure that the launcher then ended those ranks.
+pub(super) fn remark_on_ended(scope: Scope, ended: &[ProcId], failure: &mut Group) {
+    if !ended.is_empty() {
+        failure.remark(Label::Note, ended_by_launcher(scope, ended, "then "));
+        failure.findings[0].facts(json!({"ended_ranks": ranks(scope, ended)}));
     }
 }
 
-fn describe(scope: Scope, hits: &[&Death], failed: &[ProcId]) -> Finding {
-    let death = hits[0];
-    let (proc, trace) = (&scope[death.id], scope[death.id].trace);
-    let ids = distinct(hits.iter().map(|hit| hit.id));
+pub(super) fn describe(scope: Scope, hits: &[&Death], subject: &Subject, finding: &mut Finding) {
+    let (death, failed) = (hits[0], scope.workers_that(|proc| proc.exited_badly()));
+    if death.by_launcher {
+        let (first, rest) = (
+            scope.who(&failed),
+            ended_by_launcher(scope, &subject.procs, ""),
+        );
+        finding.summary = format!("after {first} failed, {rest}");
+        finding.advise(format!("read the error that {first} printed"), None);
+        return finding.facts(json!({"failed_ranks": ranks(scope, &failed)}));
+    }
+    let (who, was) = (subject.who(scope), agree(hits.len(), "was", "were"));
     let who = match death.child {
-        Some(child) if hits.len() == 1 => {
-            format!("child process {} of {}", child.pid, scope.who(&ids))
-        }
-        Some(_) => format!(
-            "{} of {}",
-            count(hits.len(), "child process"),
-            scope.who(&ids)
-        ),
-        None => scope.who(&ids),
+        Some(child) if hits.len() == 1 => format!("child process {} of {who}", child.pid),
+        Some(_) => format!("{} of {who}", count(hits.len(), "child process")),
+        None => who,
     };
-    let was = agree(hits.len(), "was", "were");
-    let summary = match (death.signal, death.kernel) {
+    finding.summary = match (death.signal, death.oom_killer) {
         (Some(_), Some(_)) => {
             format!("{who} {was} killed by the kernel: the host ran out of memory")
         }
@@ -267,97 +169,84 @@ fn describe(scope: Scope, hits: &[&Death], failed: &[ProcId]) -> Finding {
         (Some(signal), None) => format!("{who} {was} killed by {}", words::signal(signal)),
         (None, None) => format!("{who} ended without exiting"),
     };
-    let homes = |id: ProcId| {
-        scope.job[id]
-            .homes
-            .iter()
-            .flatten()
-            .map(move |home| scope[id].gpus[home])
-    };
-    let gpus: Vec<_> = ids
-        .iter()
-        .filter(|_| death.child.is_none())
-        .flat_map(|&id| homes(id))
-        .collect();
-    let mut finding = scope.finding(FindingId::Killed, death.severity, &ids, &gpus, summary);
-    match death.child {
-        Some(child) => {
-            let fork = trace
-                .host
-                .forks
-                .iter()
-                .rfind(|fork| fork.child == Some(child.pid));
-            scope.locate(
-                &mut finding,
-                death.id,
-                fork.and_then(|fork| trace.stack(fork.site)),
-                child.t,
-            );
-            finding.pids = distinct(hits.iter().filter_map(|hit| Some(hit.child?.pid)));
-            finding.fact("parent_pid", proc.pid());
-        }
-        None => {
-            let site = trace
-                .idle
-                .as_ref()
-                .and_then(|idle| idle.site)
-                .or(trace.last_site);
-            scope.locate(&mut finding, death.id, trace.stack(site), trace.progress.t);
-            let live: u64 = trace.used().map(|(_, usage)| usage.totals.live).sum();
-            let state = if trace.idle.as_ref().is_some_and(|idle| idle.site.is_some()) {
-                "was waiting at this line"
-            } else {
-                "had last allocated at this line"
-            };
-            let line = finding
-                .site
-                .as_ref()
-                .map_or(String::new(), |_| format!(", and {state}"));
-            let when = words::duration(trace.progress.t);
-            finding.say(
-                "last",
-                format!(
-                    "when last seen, {when} after it started CUDA, {} held {} of GPU memory{line}",
-                    scope.name(death.id),
-                    bytes(live)
-                ),
-            );
-            finding.fact("live_bytes", live);
-        }
+    let trace = scope[death.id].trace;
+    if let Some(child) = death.child {
+        let fork = (trace.host.forks.iter()).rfind(|fork| fork.child == Some(child.pid));
+        finding.locate(
+            scope,
+            death.id,
+            trace.stack(fork.and_then(|fork| fork.site)),
+            child.t,
+        );
+        finding.pids = distinct(hits.iter().filter_map(|hit| Some(hit.child?.pid)));
+        finding.facts(json!({"parent_pid": trace.header.pid}));
+    } else {
+        last_state(scope, death.id, finding);
     }
-    let host = death.kernel.or(trace.host.latest.as_deref());
+    explain(scope, death, finding);
+    if !failed.is_empty() && death.child.is_none() {
+        let note = format!("{} exited with an error too", scope.who(&failed));
+        finding.say(Label::Note, note);
+    }
+}
+
+fn last_state(scope: Scope, id: ProcId, finding: &mut Finding) {
+    let trace = scope[id].trace;
+    let waits_at = trace.idle.as_ref().and_then(|idle| idle.site);
+    finding.locate(
+        scope,
+        id,
+        trace.stack(waits_at.or(trace.last_site)),
+        trace.progress.t,
+    );
+    let line = match (&finding.site, waits_at) {
+        (None, _) => "",
+        (_, Some(_)) => ", and was waiting at this line",
+        (_, None) => ", and had last allocated at this line",
+    };
+    let live: u64 = trace.used().map(|(_, usage)| usage.totals.live).sum();
+    let (when, name, held) = (
+        words::duration(trace.progress.t),
+        scope.name(id),
+        bytes(live),
+    );
+    let text = format!(
+        "when last seen, {when} after it started CUDA, {name} held {held} of GPU memory{line}"
+    );
+    finding.say(Label::Last, text);
+    finding.facts(json!({"live_bytes": live}));
+}
+
+fn explain(scope: Scope, death: &Death, finding: &mut Finding) {
+    let (proc, trace) = (&scope[death.id], scope[death.id].trace);
+    let host = death.oom_killer.or(trace.host.latest.as_deref());
     let limit = host.and_then(|host| host.cgroup_memory_limit_bytes);
     let fullest = trace.host.fullest_cgroup.as_deref();
-    let tight = fullest.and_then(HostSide::cgroup_share) >= Some(0.9)
+    let tight = fullest.and_then(HostHistory::cgroup_share) >= Some(0.9)
         && death.signal.is_none_or(|signal| signal == SIGKILL);
-    let used = fullest
-        .and_then(HostSide::cgroup_held)
-        .zip(limit)
-        .map(|(used, limit)| {
-            format!(
-                "the cgroup was seen to use {} of its {}",
-                bytes(used),
-                bytes(limit)
-            )
-        });
+    let used = (fullest.and_then(HostHistory::cgroup_held).zip(limit)).map(|(used, limit)| {
+        let (used, limit) = (bytes(used), bytes(limit));
+        format!("the cgroup was seen to use {used} of its {limit}")
+    });
     let more_memory =
         "raise the job's host memory limit, or use fewer loader workers and less prefetching";
-    if death.kernel.is_some() {
+    if death.oom_killer.is_some() {
+        let used = used.map_or(String::new(), |used| format!("; {used}"));
         finding.say(
-            "why",
-            format!(
-                "the cgroup's count of OOM kills rose{}",
-                used.map_or(String::new(), |used| format!("; {used}"))
-            ),
+            Label::Why,
+            format!("the cgroup's count of OOM kills rose{used}"),
         );
         finding.advise(more_memory, None);
     } else if let Some(used) = used.filter(|_| tight) {
-        finding.say("why", format!("perhaps the kernel's OOM killer: {used}"));
+        finding.say(
+            Label::Why,
+            format!("perhaps the kernel's OOM killer: {used}"),
+        );
         finding.advise(
             format!("look for \"Killed process\" in dmesg; if it is there, {more_memory}"),
             None,
         );
-    } else if asked(death.signal) {
+    } else if death.was_asked() {
         finding.advise("nothing, if you stopped the job; otherwise look for a time limit or a preemption in the scheduler's log", None);
     } else if death.signal.is_some_and(|signal| CRASHES.contains(&signal)) {
         let python = trace.stacks().any(|stack| !stack.python.is_empty());
@@ -372,31 +261,28 @@ fn describe(scope: Scope, hits: &[&Death], failed: &[ProcId]) -> Finding {
             ),
         }
     } else if death.signal.is_some() {
-        finding.say("why", "the traces do not show who sent the signal, and have no sign of the kernel's OOM killer");
+        finding.say(Label::Why, "the traces do not show who sent the signal, and have no sign of the kernel's OOM killer");
         finding.advise("nothing, if its parent or you ended it on purpose; otherwise check dmesg and the scheduler's log", None);
     } else {
-        finding.say(
-            "why",
+        finding.say(Label::Why,
             "only a signal ends a process so, and the traces show no sign of the kernel's OOM killer",
         );
-        let witness = match proc.rank {
+        let where_to_look = match proc.rank {
             Some(_) => "the launcher's log names the signal and the first rank to go",
             None => "its exit status in the shell, less 128, is the signal's number",
         };
         finding.advise(
-            format!("{witness}; also check dmesg and the scheduler's log"),
+            format!("{where_to_look}; also check dmesg and the scheduler's log"),
             None,
         );
     }
-    if !failed.is_empty() && death.child.is_none() {
-        finding.say(
-            "note",
-            format!("{} exited with an error too", scope.who(failed)),
-        );
-    }
-    finding.fact("signal", death.signal);
-    finding.fact("oom_killer", death.kernel.is_some());
-    let cgroup = |host: &Host| json!({"limit_bytes": limit, "used_bytes": host.cgroup_memory_bytes, "oom_kills": host.cgroup_oom_kills});
-    finding.fact("cgroup", host.map(cgroup));
-    finding
+    let cgroup = host.map(|host| {
+        json!({
+            "limit_bytes": limit,
+            "used_bytes": host.cgroup_memory_bytes,
+            "oom_kills": host.cgroup_oom_kills,
+        })
+    });
+    let oom_killer = death.oom_killer.is_some();
+    finding.facts(json!({"signal": death.signal, "oom_killer": oom_killer, "cgroup": cgroup}));
 }

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use gpuwatch_trace::Init;
+use gpuwatch_trace::variables::CUDA_VISIBLE_DEVICES;
+use serde_json::json;
 
-use super::{Mistake, Scope, distinct, gather, line_of};
-use crate::fold::VISIBLE_DEVICES;
-use crate::job::{GpuId, Proc, ProcId, visible_entry, visible_list};
-use crate::{Finding, FindingId, Severity, Stack, Standing};
+use super::finding::{Finding, Label, line_of};
+use super::occurrence::{Occurrence, Subject};
+use crate::job::{GpuId, Proc, ProcId, Scope, visible_entry, visible_list};
+use crate::words::distinct;
+use crate::{Severity, Stack, Standing};
 
-struct Change<'a> {
+pub(super) struct Change<'a> {
     id: ProcId,
     init: &'a Init,
     stack: Option<&'a Arc<Stack>>,
@@ -18,6 +21,17 @@ struct Change<'a> {
     gpu: Option<GpuId>,
     /// Whether it uses a GPU that the new list would not have given it.
     misplaced: bool,
+    severity: Severity,
+}
+
+impl Occurrence for Change<'_> {
+    fn subject(&self, _: Scope) -> Subject {
+        Subject::new(self.severity, [self.id], self.gpu)
+    }
+
+    fn mistake(&self, _: Scope) -> impl Ord {
+        line_of(self.stack)
+    }
 }
 
 fn is_misplaced(proc: &Proc, wanted: Option<&str>) -> bool {
@@ -25,11 +39,8 @@ fn is_misplaced(proc: &Proc, wanted: Option<&str>) -> bool {
         return false;
     };
     proc.trace.used().any(|(ordinal, _)| {
-        let uuid = proc
-            .trace
-            .devices
-            .get(&ordinal)
-            .and_then(|device| device.uuid.as_deref());
+        let device = proc.trace.devices.get(&ordinal);
+        let uuid = device.and_then(|device| device.uuid.as_deref());
         let meant = wanted.get(ordinal as usize);
         !meant.is_some_and(|&meant| {
             visible_entry(proc.trace, ordinal).as_deref() == Some(meant)
@@ -38,7 +49,7 @@ fn is_misplaced(proc: &Proc, wanted: Option<&str>) -> bool {
     })
 }
 
-pub(super) fn find(scope: Scope) -> Vec<Mistake> {
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Change<'a>> {
     let parents: foldhash::HashSet<ProcId> =
         scope.procs().filter_map(|(_, proc)| proc.parent).collect();
     let mut changes = Vec::new();
@@ -52,112 +63,70 @@ pub(super) fn find(scope: Scope) -> Vec<Mistake> {
             || !trace.host.children.is_empty()
             || !trace.host.forks.is_empty();
         let worked_on = trace.last_work_t >= changed_at;
-        let opened_after = trace.used().any(|(_, usage)| {
-            usage
-                .opening
-                .as_ref()
-                .is_some_and(|opening| opening.t >= changed_at)
-        });
-        let wanted = trace.var(VISIBLE_DEVICES);
+        let opened_after = (trace.used()).any(|(_, usage)| usage.opened_at() >= Some(changed_at));
+        let wanted = trace.var(CUDA_VISIBLE_DEVICES);
         let for_children = has_children
             && !opened_after
             && (!worked_on || !proc.is_worker() || wanted == Some(""));
         if for_children {
             continue;
         }
-        let home = trace
-            .used()
-            .find(|&(ordinal, _)| proc.standing(ordinal) == Standing::Home);
-        let gpu = home
-            .or(trace.used().next())
-            .map(|(ordinal, _)| proc.gpus[&ordinal]);
+        let first = proc.used_as(Standing::Home).chain(trace.used()).next();
         changes.push(Change {
             id,
             init,
             stack: trace.stack(init.site),
             wanted,
-            gpu,
+            gpu: first.map(|(ordinal, _)| proc.gpus[&ordinal]),
             misplaced: is_misplaced(proc, wanted),
+            severity: Severity::Note,
         });
     }
     // Rank 0 lands where it meant to by luck, and has made the same mistake.
-    let harmful = distinct(
-        changes
-            .iter()
-            .filter(|change| change.misplaced)
-            .map(|change| line_of(change.stack)),
-    );
-    let severity = |change: &Change| match harmful.contains(&line_of(change.stack)) {
-        true => Severity::Warning,
-        false => Severity::Note,
-    };
-    let place = |change: &Change| change.gpu.map(|gpu| scope.place_of_gpu[&gpu]);
-    gather(
-        &changes,
-        |change| line_of(change.stack),
-        place,
-        |hits| describe(scope, hits, severity(hits[0])),
-    )
+    let misplaced = changes.iter().filter(|change| change.misplaced);
+    let harmful = distinct(misplaced.map(|change| line_of(change.stack)));
+    for change in &mut changes {
+        if harmful.contains(&line_of(change.stack)) {
+            change.severity = Severity::Warning;
+        }
+    }
+    changes
 }
 
-fn describe(scope: Scope, hits: &[&Change], severity: Severity) -> Finding {
-    let change = hits
-        .iter()
-        .copied()
-        .find(|hit| hit.misplaced)
-        .unwrap_or(hits[0]);
-    let ids = distinct(hits.iter().map(|hit| hit.id));
-    let gpus: Vec<GpuId> = hits.iter().filter_map(|hit| hit.gpu).collect();
-    let summary = format!(
+pub(super) fn describe(scope: Scope, hits: &[&Change], subject: &Subject, finding: &mut Finding) {
+    let change = hits.iter().find(|hit| hit.misplaced).unwrap_or(&hits[0]);
+    finding.summary = format!(
         "{} changed CUDA_VISIBLE_DEVICES after this line had started CUDA, so the change did nothing",
-        scope.who(&ids)
+        subject.who(scope)
     );
-    let mut finding = scope.finding(
-        FindingId::LateVisibleDevices,
-        severity,
-        &ids,
-        &gpus,
-        summary,
-    );
-    scope.locate(&mut finding, change.id, change.stack, change.init.t);
-    let quote = |list: Option<&str>| list.map_or("unset".into(), |list| format!("\"{list}\""));
+    finding.locate(scope, change.id, change.stack, change.init.t);
     let read = change.init.visible_devices.as_deref();
+    let quote = |list: Option<&str>| list.map_or("unset".into(), |list| format!("\"{list}\""));
     if let Some(gpu) = change.gpu.filter(|_| change.misplaced) {
+        let (name, asked, gpu) = (
+            scope.name(change.id),
+            quote(change.wanted),
+            scope.gpu_name(gpu),
+        );
         finding.say(
-            "cost",
-            format!(
-                "{} asked for {} and ran on {}",
-                scope.name(change.id),
-                quote(change.wanted),
-                scope.gpu_name(gpu)
-            ),
+            Label::Cost,
+            format!("{name} asked for {asked} and ran on {gpu}"),
         );
     }
-    finding.say(
-        "why",
-        format!(
-            "the driver reads the variable once, when it starts, and it was {} then",
-            quote(read)
-        ),
-    );
-    let importing = change.stack.is_some_and(|stack| stack.reading.importing);
-    let before = if importing {
-        "above the import that runs this line"
-    } else {
-        "before this line runs"
+    let then = quote(read);
+    let why = format!("the driver reads the variable once, when it starts, and it was {then} then");
+    finding.say(Label::Why, why);
+    let before = match change.stack.is_some_and(|stack| stack.traits.importing) {
+        true => "above the import that runs this line",
+        false => "before this line runs",
     };
-    let code = change.wanted.filter(|list| {
-        ids.len() == 1
-            && list
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || ",-".contains(c))
-    });
-    let code = code.map(|list| format!("export CUDA_VISIBLE_DEVICES={list}"));
+    let is_plain =
+        |list: &&str| (list.chars()).all(|c| c.is_ascii_alphanumeric() || ",-".contains(c));
+    let list = (change.wanted).filter(|list| subject.procs.len() == 1 && is_plain(list));
+    let code = list.map(|list| format!("export CUDA_VISIBLE_DEVICES={list}"));
     finding.advise(
         format!("set it {before}, or before the process starts"),
         code,
     );
-    finding.fact("read", read);
-    finding.fact("changed_to", change.wanted);
-    finding
+    finding.facts(json!({"read": read, "changed_to": change.wanted}));
 }

@@ -1,8 +1,13 @@
-//! The rules. Each file looks at one attempt of a job for one kind of finding.
+//! Finds what went wrong, in three steps.
+//!
+//! 1. Each detector looks at one attempt, alone, and returns typed values.
+//! 2. [`consequences`] links those values: it drops what only follows from something else.
+//! 3. Each detector's file puts what is left into words.
 
-mod blame;
+mod consequences;
 mod context_failed;
 mod cuda_after_fork;
+mod finding;
 mod fork_failed;
 mod gpu_imbalance;
 mod host_memory;
@@ -10,308 +15,123 @@ mod killed;
 mod late_visible_devices;
 mod memory_growth;
 mod missing_ranks;
+mod occurrence;
 mod orphan_process;
 mod out_of_memory;
 mod shared_gpu;
 mod stray_context;
 
-pub(crate) use missing_ranks::missing;
-
-use std::collections::BTreeMap;
-use std::ops::Deref;
-use std::sync::Arc;
+pub use finding::{Cause, Detail, Evidence, Finding, Label};
+pub(crate) use occurrence::Group;
 
 use foldhash::HashMap;
 use serde_json::json;
 
-use crate::advice::Advice;
-use crate::holdings::Line;
-use crate::job::{GpuId, Job, Proc, ProcId};
-use crate::{Cause, Detail, Evidence, Finding, FindingId, Severity, Site, Stack};
+use crate::job::{Job, Scope};
+use crate::words::{distinct, numbered};
+use occurrence::{Occurrence, Subject};
 
-/// One attempt of the run in view.
-#[derive(Clone, Copy)]
-pub(crate) struct Scope<'j, 'a> {
-    pub job: &'j Job<'a>,
-    pub attempt: usize,
-    pub members: &'j [ProcId],
-}
-
-impl<'a> Deref for Scope<'_, 'a> {
-    type Target = Job<'a>;
-
-    fn deref(&self) -> &Job<'a> {
-        self.job
-    }
-}
-
-/// One mistake: its findings, one for each GPU or node, and what is said of them together.
-pub(crate) struct Mistake {
-    pub findings: Vec<Finding>,
-    pub summary: String,
-    pub details: Vec<Detail>,
-}
-
-impl Mistake {
-    fn lead(&self) -> &Finding {
-        &self.findings[0]
-    }
-
-    fn remark(&mut self, label: &str, text: &str) {
-        let detail = Detail {
-            label: label.into(),
-            text: text.into(),
-            site: None,
-        };
-        self.findings
-            .iter_mut()
-            .for_each(|finding| finding.details.push(detail.clone()));
-        self.details.push(detail);
-    }
-}
-
-impl From<Finding> for Mistake {
-    fn from(finding: Finding) -> Self {
-        Self {
-            summary: finding.summary.clone(),
-            details: finding.details.clone(),
-            findings: vec![finding],
+/// Each line names a type that is an [`Occurrence`], in a file with `detect` and `describe`.
+macro_rules! findings {
+    ($($id:ident = $word:literal: $file:ident::$type:ident$(<$life:lifetime>)?,)*) => {
+        words! {
+            /// The kinds of finding.
+            pub enum FindingId { $($id = $word,)* }
         }
-    }
-}
 
-/// Gathers `hits` into mistakes by `same`, and each mistake into findings by `place`.
-/// `describe` is asked about each finding's hits, and about each mistake's.
-fn gather<T, K: Ord, P: Ord>(
-    hits: &[T],
-    same: impl Fn(&T) -> K,
-    place: impl Fn(&T) -> P,
-    describe: impl Fn(&[&T]) -> Finding,
-) -> Vec<Mistake> {
-    let mut sorted: BTreeMap<K, BTreeMap<P, Vec<&T>>> = BTreeMap::new();
-    for hit in hits {
-        sorted
-            .entry(same(hit))
-            .or_default()
-            .entry(place(hit))
-            .or_default()
-            .push(hit);
-    }
-    let mistake = |places: BTreeMap<P, Vec<&T>>| {
-        let findings: Vec<Finding> = places.values().map(|hits| describe(hits)).collect();
-        let whole = match findings.as_slice() {
-            [only] => only.clone(),
-            _ => describe(&places.into_values().flatten().collect::<Vec<_>>()),
-        };
-        Mistake {
-            findings,
-            summary: whole.summary,
-            details: whole.details,
+        impl FindingId {
+            /// The causes that a finding of this kind can have.
+            pub fn causes(self) -> &'static [&'static str] {
+                match self { $(Self::$id => $file::$type::CAUSES,)* }
+            }
+        }
+
+        /// What the detectors saw in one attempt.
+        struct Detected<'a> {
+            $($file: Vec<$file::$type$(<$life>)?>,)*
+        }
+
+        impl<'a> Detected<'a> {
+            fn new(scope: Scope<'_, 'a>) -> Self {
+                Self { $($file: $file::detect(scope),)* }
+            }
+
+            fn subjects(&self, scope: Scope) -> Vec<(FindingId, Subject)> {
+                let mut all = Vec::new();
+                $(all.extend(self.$file.iter().map(|one| (FindingId::$id, one.subject(scope))));)*
+                all
+            }
+
+            fn describe(&self, scope: Scope) -> Vec<Group> {
+                let mut all = Vec::new();
+                $(all.extend(occurrence::group(scope, FindingId::$id, &self.$file, $file::describe));)*
+                all
+            }
         }
     };
-    sorted.into_values().map(mistake).collect()
 }
 
-/// The user's line in a stack, to tell one mistake from another.
-fn line_of(stack: Option<&Arc<Stack>>) -> Option<Site> {
-    stack?.site()
+// Causes come before their consequences. Equally severe findings are reported in this order.
+findings! {
+    OutOfMemory = "out-of-memory": out_of_memory::Refusal<'a>,
+    ContextFailed = "context-failed": context_failed::Failure<'a>,
+    CudaAfterFork = "cuda-after-fork": cuda_after_fork::Fault<'a>,
+    ForkFailed = "fork-failed": fork_failed::Failure<'a>,
+    LateVisibleDevices = "late-visible-devices": late_visible_devices::Change<'a>,
+    StrayContext = "stray-context": stray_context::Visit<'a>,
+    SharedGpu = "shared-gpu": shared_gpu::Sharing,
+    OrphanProcess = "orphan-process": orphan_process::Orphan<'a>,
+    MemoryGrowth = "memory-growth": memory_growth::Leak<'a>,
+    GpuImbalance = "gpu-imbalance": gpu_imbalance::Excess<'a>,
+    Killed = "killed": killed::Death<'a>,
+    HostMemory = "host-memory": host_memory::Pressure<'a>,
+    MissingRanks = "missing-ranks": missing_ranks::Missing,
 }
 
-/// `one` if there is one thing, else `many`.
-fn agree<'w>(things: usize, one: &'w str, many: &'w str) -> &'w str {
-    if things == 1 { one } else { many }
+fn in_attempt(scope: Scope) -> Vec<Group> {
+    let mut detected = Detected::new(scope);
+    let ended = consequences::link(scope, &mut detected);
+    let mut groups = detected.describe(scope);
+    if let Some(failure) = groups.iter_mut().find(|group| group.is_error()) {
+        killed::remark_on_ended(scope, &ended, failure);
+    }
+    groups
 }
 
-/// The distinct values, in order.
-fn distinct<T: Ord>(values: impl IntoIterator<Item = T>) -> Vec<T> {
-    Vec::from_iter(std::collections::BTreeSet::from_iter(values))
-}
-
-impl<'j, 'a> Scope<'j, 'a> {
-    pub fn procs(&self) -> impl Iterator<Item = (ProcId, &'j Proc<'a>)> + Clone + use<'j, 'a> {
-        let job = self.job;
-        self.members.iter().map(move |&id| (id, &job[id]))
-    }
-
-    /// The ranks, or the main process.
-    pub fn workers(&self) -> impl Iterator<Item = (ProcId, &'j Proc<'a>)> + Clone + use<'j, 'a> {
-        self.procs().filter(|(_, proc)| proc.is_worker())
-    }
-
-    /// Whether a process is of this attempt.
-    pub fn has(&self, id: ProcId) -> bool {
-        self[id].run == self.run
-            && self[id]
-                .attempt
-                .is_none_or(|attempt| attempt == self.attempt)
-    }
-
-    /// A finding about those processes, and about a GPU if `gpus` are all one.
-    fn finding(
-        &self,
-        id: FindingId,
-        severity: Severity,
-        procs: &[ProcId],
-        gpus: &[GpuId],
-        summary: String,
-    ) -> Finding {
-        let procs = distinct(procs.iter().copied());
-        let gpu = gpus
-            .first()
-            .filter(|first| gpus.iter().all(|gpu| gpu == *first));
-        let host = procs
-            .first()
-            .filter(|&&first| procs.iter().all(|&id| self[id].node == self[first].node));
-        let own = procs.iter().filter(|&&id| self[id].run == self.run);
-        let mut pids: Vec<u32> = procs.iter().map(|&id| self[id].pid()).collect();
-        pids.sort_unstable();
-        Finding {
-            id,
-            cause: None,
-            severity,
-            gpu: gpu.and_then(|&gpu| self.gpus[gpu].device.uuid.clone()),
-            ranks: distinct(own.filter_map(|&id| self[id].serves)),
-            pids,
-            bytes: None,
-            site: None,
-            culprit_site: None,
-            summary,
-            fix: String::new(),
-            details: Vec::new(),
-            evidence: Evidence::default(),
-            host: host.and_then(|&id| self[id].trace.header.host.clone()),
-            attempt: self.attempt as u32 + 1,
-            at_us: None,
-            gpu_index: gpu.and_then(|gpu| self.place_of_gpu.get(gpu).copied()),
-            processes: distinct(procs.iter().filter_map(|id| self.place_of.get(id).copied())),
-        }
-    }
-
-    /// Sets a finding's line, and its moment from a time in that process's trace.
-    fn locate(&self, finding: &mut Finding, id: ProcId, stack: Option<&Arc<Stack>>, t: u64) {
-        finding.site = self.site(id, stack);
-        finding.evidence.stack = stack.cloned();
-        let moment = self[id].offset_us + t.min(self[id].trace.progress.t);
-        finding.at_us = Some(moment).filter(|_| self[id].run == self.run);
-    }
-}
-
-impl Finding {
-    fn say(&mut self, label: &str, text: impl Into<String>) {
-        self.say_at(label, text, None);
-    }
-
-    fn say_at(&mut self, label: &str, text: impl Into<String>, site: Option<Site>) {
-        self.details.push(Detail {
-            label: label.into(),
-            text: text.into(),
-            site,
-        });
-    }
-
-    fn fact(&mut self, name: &str, value: impl serde::Serialize) {
-        self.evidence.facts.insert(name.into(), json!(value));
-    }
-
-    /// Puts the largest lines in the evidence.
-    fn list_sites(&mut self, lines: &[Line]) {
-        let site = |line: &Line| json!({"site": line_of(line.stack.as_ref()), "bytes": line.bytes});
-        self.fact("sites", Vec::from_iter(lines.iter().take(10).map(site)));
-    }
-
-    /// Gives the reason and the fix.
-    fn explain(&mut self, advice: Advice) {
-        self.say("why", advice.why);
-        self.advise(advice.fix, advice.code);
-    }
-
-    /// Sets the fix: a sentence, and code to paste if there is any.
-    fn advise(&mut self, advice: impl AsRef<str>, code: Option<String>) {
-        self.fix = advice.as_ref().replace('\n', " ");
-        if let Some(code) = code {
-            self.fix = format!("{}:\n{code}", self.fix);
-        }
-    }
-}
-
-fn in_attempt(scope: Scope) -> Vec<Mistake> {
-    let mut found = out_of_memory::find(scope);
-    found.extend(context_failed::find(scope));
-    found.extend(cuda_after_fork::find(scope));
-    found.extend(fork_failed::find(scope));
-    found.extend(late_visible_devices::find(scope));
-    found.extend(stray_context::find(scope));
-    found.extend(shared_gpu::find(scope));
-    found.extend(orphan_process::find(scope));
-    // The rest can be consequences of what is found before them.
-    found.extend(memory_growth::find(scope, &found));
-    found.extend(gpu_imbalance::find(scope, &found));
-    killed::add(scope, &mut found);
-    found.extend(host_memory::find(scope, &found));
-    found.extend(missing_ranks::find(scope, &found));
-    found
-}
-
-/// Every attempt's mistakes, the latest attempt's first. Also each attempt's first error.
-///
+/// Every attempt's findings, the latest attempt's first, and each attempt's first error.
 /// A mistake that attempt after attempt repeats is said once.
-pub(crate) fn find(job: &Job) -> (Vec<Mistake>, Vec<Option<String>>) {
-    let attempts = &job.plan().attempts;
-    let mut errors = vec![None; attempts.len()];
-    let mut all: Vec<(Mistake, Vec<u32>)> = Vec::new();
-    type Key = (
-        FindingId,
-        Option<Cause>,
-        Severity,
-        Option<Site>,
-        Vec<(Option<usize>, Vec<u32>)>,
-    );
-    let mut seen: HashMap<Key, usize> = HashMap::default();
-    for (attempt, members) in attempts.iter().enumerate().rev() {
-        let number = attempt as u32 + 1;
-        for mistake in in_attempt(Scope {
-            job,
-            attempt,
-            members,
-        }) {
-            let lead = mistake.lead();
-            if lead.severity == Severity::Error {
-                errors[attempt].get_or_insert_with(|| mistake.summary.clone());
+pub(crate) fn find(job: &Job) -> (Vec<Group>, Vec<Option<String>>) {
+    let attempts = job.attempts().len();
+    let mut errors = vec![None; attempts];
+    let mut all: Vec<(Group, Vec<u32>)> = Vec::new();
+    let mut seen: HashMap<_, usize> = HashMap::default();
+    for scope in job.attempts().rev() {
+        let number = scope.attempt as u32 + 1;
+        for group in in_attempt(scope) {
+            if group.is_error() {
+                errors[scope.attempt].get_or_insert_with(|| group.summary.clone());
             }
-            let whom = mistake
-                .findings
-                .iter()
-                .map(|finding| (finding.gpu_index, finding.ranks.clone()));
-            let key = (
-                lead.id,
-                lead.cause,
-                lead.severity,
-                lead.site.clone(),
-                whom.collect(),
+            let whom = |finding: &Finding| (finding.gpu_index, finding.ranks.clone());
+            let (lead, whom) = (
+                group.lead(),
+                Vec::from_iter(group.findings.iter().map(whom)),
             );
-            match seen
-                .get(&key)
-                .filter(|&&earlier| !all[earlier].1.contains(&number))
-            {
-                Some(&earlier) => all[earlier].1.push(number),
-                None => {
+            let key = (lead.id, lead.cause, lead.severity, lead.site.clone(), whom);
+            match seen.get(&key) {
+                Some(&same) if !all[same].1.contains(&number) => all[same].1.push(number),
+                _ => {
                     seen.insert(key, all.len());
-                    all.push((mistake, vec![number]));
+                    all.push((group, vec![number]));
                 }
             }
         }
     }
-    let dated = |(mut mistake, numbers): (Mistake, Vec<u32>)| {
-        if attempts.len() > 1 {
-            let when = crate::words::numbered("attempt", numbers.iter().copied());
-            mistake.remark("when", &format!("in {when} of {}", attempts.len()));
-            let numbers = distinct(numbers);
-            mistake
-                .findings
-                .iter_mut()
-                .for_each(|finding| finding.fact("attempts", &numbers));
+    for (group, numbers) in all.iter_mut().filter(|_| attempts > 1) {
+        let when = numbered("attempt", numbers.iter().copied());
+        group.remark(Label::When, format!("in {when} of {attempts}"));
+        for finding in &mut group.findings {
+            finding.facts(json!({"attempts": distinct(numbers.iter())}));
         }
-        mistake
-    };
-    (all.into_iter().map(dated).collect(), errors)
+    }
+    (all.into_iter().map(|(group, _)| group).collect(), errors)
 }

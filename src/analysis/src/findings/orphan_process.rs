@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
-use super::{Mistake, Scope, agree, distinct, gather};
+use super::finding::{Finding, Label};
+use super::occurrence::{Occurrence, Subject};
 use crate::fold::Usage;
-use crate::holdings;
-use crate::job::claim::is_bystander;
-use crate::job::{GpuId, Proc, ProcId};
-use crate::words::{self, SECOND, bytes, duration};
-use crate::{End, Finding, FindingId, Severity};
+use crate::frameworks::launchers::is_shell_or_wrapper;
+use crate::job::{GpuId, Proc, ProcId, Scope};
+use crate::memory::holders;
+use crate::words::{self, SECOND, agree, bytes, distinct, duration};
+use crate::{End, Severity};
 
 /// The processes of a job that is shutting down outlive each other by this much.
 const SHUTDOWN: u64 = 3 * SECOND;
@@ -16,7 +17,7 @@ const SHUTDOWN: u64 = 3 * SECOND;
 /// The ranks of a job that has finished can take this much longer than each other to exit.
 const TEARDOWN: u64 = 15 * SECOND;
 
-struct Orphan<'a> {
+pub(super) struct Orphan<'a> {
     id: ProcId,
     gpu: GpuId,
     usage: &'a Usage,
@@ -27,26 +28,41 @@ struct Orphan<'a> {
     in_the_way: bool,
 }
 
+impl Occurrence for Orphan<'_> {
+    fn subject(&self, scope: Scope) -> Subject {
+        // A server that detaches from its parent on purpose looks the same while it is at work.
+        let trace = scope[self.id].trace;
+        let works_on = (trace.reparented_at).is_some_and(|t| trace.last_work_t > t + 60 * SECOND);
+        let detached =
+            !self.in_the_way && scope[self.id].parent.is_none() && works_on && trace.idle.is_none();
+        let severity = if detached {
+            Severity::Note
+        } else {
+            Severity::Warning
+        };
+        Subject::new(severity, [self.id], [self.gpu])
+    }
+
+    fn mistake(&self, scope: Scope) -> impl Ord {
+        (scope[self.id].run, self.in_the_way)
+    }
+}
+
 /// When a process's parent died, on its machine's clock, if that parent was part of its job.
 fn abandoned_at(scope: Scope, proc: &Proc) -> Option<u64> {
     let first_parent = proc.trace.header.ancestors.first();
     let noticed = proc.trace.reparented_at.map(|t| proc.first() + t);
-    let adopted = proc
-        .observed
-        .parent
-        .zip(first_parent)
-        .is_some_and(|(now, then)| now != then.pid);
+    let parents = proc.observed.parent.zip(first_parent);
+    let adopted = parents.is_some_and(|(now, then)| now != then.pid);
     // A job that is sent to the background outlives its shell, as it is meant to.
     let by_record = noticed
         .or(adopted.then(|| proc.last()))
-        .filter(|_| first_parent.is_none_or(|parent| !is_bystander(parent)));
-    let parent = proc
-        .parent
-        .map(|parent| &scope[parent])
-        .filter(|parent| parent.pid() != proc.pid());
-    let by_trace = parent
-        .filter(|parent| matches!(parent.end, End::Exited | End::Killed))
-        .map(Proc::last_possible);
+        .filter(|_| first_parent.is_none_or(|parent| !is_shell_or_wrapper(parent)));
+    let by_trace = (proc.parent.map(|parent| &scope[parent]))
+        .filter(|parent| {
+            parent.pid() != proc.pid() && matches!(parent.end, End::Exited | End::Killed)
+        })
+        .map(|parent| parent.last_possible());
     by_record.or(by_trace.filter(|&ended| ended < proc.last_known()))
 }
 
@@ -63,7 +79,7 @@ fn last_of_its_job(scope: Scope, id: ProcId, moment: u64) -> bool {
     let Some(attempt) = proc.attempt else {
         return false;
     };
-    let mut peers = scope.plans[proc.run].attempts[attempt]
+    let mut peers = scope.runs[proc.run].attempts[attempt]
         .iter()
         .filter(|&&other| other != id && scope[other].is_worker())
         .peekable();
@@ -73,41 +89,22 @@ fn last_of_its_job(scope: Scope, id: ProcId, moment: u64) -> bool {
         })
 }
 
-pub(super) fn find(scope: Scope) -> Vec<Mistake> {
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Orphan<'a>> {
     let mut starts = foldhash::HashMap::default();
     for (_, proc) in scope.procs().filter(|(_, proc)| proc.attempt.is_some()) {
-        starts
-            .entry(proc.machine)
-            .and_modify(|start: &mut u64| *start = proc.first().min(*start))
-            .or_insert(proc.first());
+        let start = starts.entry(proc.machine).or_insert(u64::MAX);
+        *start = proc.first().min(*start);
     }
-    let is_last = scope.attempt + 1 == scope.plan().attempts.len();
+    let is_last = scope.attempt + 1 == scope.attempts().len();
     let mut orphans = Vec::new();
-    for gpu in distinct(
-        scope
-            .procs()
-            .flat_map(|(_, proc)| proc.gpus.values().copied()),
-    ) {
+    for &gpu in distinct(scope.procs().flat_map(|(_, proc)| proc.gpus.values())) {
+        let start = starts.get(&scope.gpus[gpu].machine).copied();
         for &(id, ordinal) in &scope.gpus[gpu].users {
-            let (proc, start) = (
-                &scope.job[id],
-                starts.get(&scope.gpus[gpu].machine).copied(),
-            );
+            let proc = &scope.job[id];
             let usage: &Usage = &proc.trace.gpus[&ordinal];
             let abandoned = abandoned_at(scope, proc);
-            let in_the_way = !scope.has(id)
-                && start.is_some_and(|start| {
-                    proc.first() < start
-                        && start
-                            <= proc
-                                .last_possible()
-                                .saturating_sub(if proc.end == End::Killed {
-                                    proc.heartbeat_us()
-                                } else {
-                                    0
-                                })
-                                .max(witnessed(scope, gpu, proc))
-                });
+            let was_there = |start| proc.first() < start && start <= last_seen(scope, gpu, proc);
+            let in_the_way = !scope.has(id) && start.is_some_and(was_there);
             let moment = match (in_the_way, start) {
                 (true, Some(start)) => {
                     let replaced = proc.run == scope.run && proc.attempt < Some(scope.attempt);
@@ -139,69 +136,56 @@ pub(super) fn find(scope: Scope) -> Vec<Mistake> {
             }
         }
     }
-    let same = |orphan: &Orphan| (scope[orphan.id].run, orphan.in_the_way);
-    gather(
-        &orphans,
-        same,
-        |orphan| scope.place_of_gpu[&orphan.gpu],
-        |hits| describe(scope, hits),
-    )
+    orphans
 }
 
-/// The latest moment at which NVML showed a process to the refused ranks of a GPU. A process that
-/// was killed later may have written its last heartbeat before they began.
-fn witnessed(scope: Scope, gpu: GpuId, proc: &Proc) -> u64 {
-    let users = scope.gpus[gpu]
-        .users
-        .iter()
-        .filter(|user| scope[user.0].trace.header.pid_ns == proc.trace.header.pid_ns);
-    let sightings = users.flat_map(|&(id, ordinal)| {
-        let refusals = scope.job[id].trace.gpus[&ordinal]
+/// The latest moment at which a process counts as alive. One that was killed may have written its
+/// last heartbeat before the next job began, and still show in NVML's list at that job's refusals.
+fn last_seen(scope: Scope, gpu: GpuId, proc: &Proc) -> u64 {
+    if proc.end != End::Killed {
+        return proc.last_possible();
+    }
+    let mut latest = proc.last();
+    for &(id, ordinal) in &scope.gpus[gpu].users {
+        let other = scope[id].trace;
+        for record in other.gpus[&ordinal]
             .refusals
             .iter()
-            .map(|refused| &*refused.record);
-        let lists = |record: &&gpuwatch_trace::Refusal| {
-            record
+            .map(|refused| &refused.record)
+        {
+            let mut entries = record
                 .nvml
                 .iter()
-                .flat_map(|nvml| nvml.processes.iter().flatten())
-                .any(|entry| entry.pid == proc.pid())
-        };
-        refusals
-            .filter(lists)
-            .map(move |record| scope[id].first() + record.t)
-    });
-    sightings
-        .filter(|&moment| moment <= proc.last_possible())
-        .max()
-        .unwrap_or(0)
+                .flat_map(|nvml| nvml.processes.iter().flatten());
+            let (listed, at) = (
+                entries.any(|entry| entry.pid == proc.pid()),
+                scope[id].first() + record.t,
+            );
+            if listed
+                && other.header.pid_ns == proc.trace.header.pid_ns
+                && at <= proc.last_possible()
+            {
+                latest = latest.max(at);
+            }
+        }
+    }
+    latest
 }
 
-fn describe(scope: Scope, hits: &[&Orphan]) -> Finding {
-    let first = hits
-        .iter()
-        .copied()
-        .max_by_key(|hit| hit.held)
-        .unwrap_or(hits[0]);
-    let ids = distinct(hits.iter().map(|hit| hit.id));
-    let gpus = distinct(hits.iter().map(|hit| hit.gpu));
-    let held: u64 = hits.iter().map(|hit| hit.held).sum();
-    let alive: Vec<ProcId> = ids
-        .iter()
-        .copied()
-        .filter(|&id| scope[id].end == End::Running)
-        .collect();
-    let pids: Vec<String> = ids.iter().map(|&id| scope[id].pid().to_string()).collect();
+pub(super) fn describe(scope: Scope, hits: &[&Orphan], subject: &Subject, finding: &mut Finding) {
+    let first = hits.iter().max_by_key(|hit| hit.held).unwrap_or(&hits[0]);
+    let (ids, held) = (&subject.procs, hits.iter().map(|hit| hit.held).sum::<u64>());
+    let alive = Vec::from_iter(ids.iter().filter(|&&id| scope[id].end == End::Running));
     let who = format!(
         "{} {}",
         agree(ids.len(), "process", "processes"),
-        words::some_of(&pids, 4)
+        scope.pids(ids)
     );
     let its = agree(ids.len(), "its", "their");
     let job = match scope[first.id].run == scope.run {
         true if first.in_the_way => format!("{its} attempt"),
         true => format!("{its} parent"),
-        false => format!("{its} job (run {})", scope.plans[scope[first.id].run].id),
+        false => format!("{its} job (run {})", scope.runs[scope[first.id].run].id),
     };
     let holds = if alive.is_empty() {
         "held"
@@ -213,65 +197,27 @@ fn describe(scope: Scope, hits: &[&Orphan]) -> Finding {
     } else {
         "a context".into()
     };
-    let summary = format!(
-        "{who} outlived {job} and still {holds} {size} on {}",
-        scope.gpu_names(gpus.iter().copied())
-    );
-    // A server that detaches from its parent on purpose looks the same while it is at work.
-    let detached = |hit: &&Orphan| {
-        let proc = &scope[hit.id];
-        !hit.in_the_way
-            && proc.parent.is_none()
-            && proc
-                .trace
-                .reparented_at
-                .is_some_and(|t| proc.trace.last_work_t > t + 60 * SECOND)
-            && proc.trace.idle.is_none()
-    };
-    let severity = if hits.iter().all(detached) {
-        Severity::Note
-    } else {
-        Severity::Warning
-    };
-    let mut finding = scope.finding(FindingId::OrphanProcess, severity, &ids, &gpus, summary);
+    let place = subject.place(scope);
+    finding.summary = format!("{who} outlived {job} and still {holds} {size} on {place}");
     let trace = scope[first.id].trace;
     let allocated = first.held - first.usage.context_bytes().unwrap_or(0);
-    let stack = holdings::largest_at(trace, first.usage, allocated);
-    scope.locate(
-        &mut finding,
-        first.id,
-        stack.as_ref(),
-        trace.reparented_at.unwrap_or(trace.progress.t),
-    );
+    let stack = holders::largest_at(trace, first.usage, allocated);
+    let t = trace.reparented_at.unwrap_or(trace.progress.t);
+    finding.locate(scope, first.id, stack.as_ref(), t);
     finding.bytes = Some(held).filter(|&held| held > 0);
-    // A process that waits writes a line only now and then.
     let age = |id: ProcId| {
-        let proc = &scope[id];
-        let unwritten = proc
-            .observed
-            .file_age_us
-            .filter(|_| proc.end == End::Running);
-        let latest = proc.last() + unwritten.unwrap_or(0).min(proc.heartbeat_us());
         let met = hits.iter().filter(|hit| hit.id == id).map(|hit| hit.met_at);
-        met.fold(latest, u64::max) - proc.born()
+        met.fold(scope[id].last() + scope[id].unwritten_us(), u64::max) - scope[id].born()
     };
     for &id in ids.iter().take(3) {
         let command = words::command(&scope[id].trace.header.command, 60);
-        finding.say(
-            "who",
-            format!(
-                "{}{}, {} old: {command}",
-                scope[id].pid(),
-                scope.on_node(id),
-                duration(age(id))
-            ),
-        );
+        let (pid, node, age) = (scope[id].pid(), scope.on_node(id), duration(age(id)));
+        finding.say(Label::Who, format!("{pid}{node}, {age} old: {command}"));
     }
-    let here: Vec<String> = alive
+    let here = alive
         .iter()
-        .filter(|&&id| scope[id].observed.alive == Some(true))
-        .map(|&id| scope[id].pid().to_string())
-        .collect();
+        .filter(|&&&id| scope[id].observed.alive == Some(true));
+    let here = Vec::from_iter(here.map(|&&id| scope[id].pid().to_string()));
     let lasting = "have the parent join or terminate its workers before it exits";
     match here.is_empty() {
         true => finding.advise(lasting, None),
@@ -283,13 +229,13 @@ fn describe(scope: Scope, hits: &[&Orphan]) -> Finding {
     let fact = |hit: &&Orphan| {
         let proc = &scope[hit.id];
         json!({
-            "pid": proc.pid(), "command": proc.trace.header.command.join(" "), "age_seconds": age(hit.id) / SECOND,
-            "bytes": hit.held, "run": scope.plans[proc.run].id, "end": proc.end,
+            "pid": proc.pid(),
+            "command": proc.trace.header.command.join(" "),
+            "age_seconds": age(hit.id) / SECOND,
+            "bytes": hit.held,
+            "run": scope.runs[proc.run].id,
+            "end": proc.end,
         })
     };
-    finding.fact(
-        "processes",
-        hits.iter().take(64).map(fact).collect::<Vec<_>>(),
-    );
-    finding
+    finding.facts(json!({"processes": Vec::from_iter(hits.iter().take(64).map(fact))}));
 }

@@ -1,179 +1,139 @@
 //! `stray-context`: a process opened a context on a GPU that is not its own.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use gpuwatch_trace::Ordinal;
 use serde_json::json;
 
-use super::{Mistake, Scope, agree, distinct, gather, line_of};
-use crate::advice::Stray;
+use super::finding::{Finding, Label, line_of};
+use super::occurrence::{Group, Occurrence, Subject};
 use crate::fold::Usage;
-use crate::job::{GpuId, ProcId, opening_stack};
-use crate::stack::NCCL;
-use crate::words::{bytes, count};
-use crate::{Cause, Finding, FindingId, Role, Severity, Stack, Standing, holdings};
+use crate::frameworks::libraries::NCCL;
+use crate::job::{GpuId, ProcId, Scope};
+use crate::memory::holders;
+use crate::remedies::stray::{Cause, Stray};
+use crate::words::{agree, bytes, count, distinct};
+use crate::{Severity, Stack, Standing};
 
 /// One process on one GPU that is not its home.
-struct Visit<'a> {
-    id: ProcId,
-    ordinal: Ordinal,
-    gpu: GpuId,
+pub(super) struct Visit<'a> {
+    pub id: ProcId,
+    pub ordinal: Ordinal,
+    pub gpu: GpuId,
     usage: &'a Usage,
     stack: Option<&'a Arc<Stack>>,
-    cause: Cause,
+    /// `Stray`, or for a note `PeerCopy` or `Unknown`.
+    standing: Standing,
+    /// Only a stray has one.
+    pub cause: Option<Cause>,
     /// The contexts that a copy from this stray opened on other GPUs.
-    dragged: Vec<(GpuId, &'a Usage)>,
+    peer_copies: Vec<(GpuId, &'a Usage)>,
 }
 
-fn visits<'a>(scope: Scope<'_, 'a>, standing: Standing) -> Vec<Visit<'a>> {
+impl<'a> Occurrence for Visit<'a> {
+    const CAUSES: &'static [&'static str] = Cause::WORDS;
+
+    fn subject(&self, _: Scope) -> Subject {
+        let severity = self.cause.map_or(Severity::Note, |_| Severity::Warning);
+        Subject::new(severity, [self.id], [self.gpu])
+    }
+
+    fn mistake(&self, _: Scope) -> impl Ord {
+        let line = line_of(self.stack).filter(|_| self.standing != Standing::Unknown);
+        (self.standing, self.cause, line)
+    }
+
+    fn place(&self, scope: Scope) -> impl Ord {
+        match self.standing {
+            Standing::Unknown => scope[self.id].node,
+            _ => scope.place_of_gpu[&self.gpu],
+        }
+    }
+
+    /// The costliest strays come first.
+    fn order(group: &Group) -> impl Ord + use<'a> {
+        let lead = group.lead();
+        Reverse((lead.severity > Severity::Note).then_some(lead.bytes))
+    }
+}
+
+pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Visit<'a>> {
     let mut all = Vec::new();
     for (id, proc) in scope.procs() {
-        let with = |wanted| {
-            proc.trace
-                .used()
-                .filter(move |&(ordinal, _)| proc.standing(ordinal) == wanted)
-        };
-        let fullest = with(Standing::Stray).max_by_key(|(_, usage)| usage.totals.peak);
-        if standing == Standing::PeerCopy && fullest.is_some() {
-            continue;
-        }
-        for (ordinal, usage) in with(standing) {
-            let stack = opening_stack(proc, usage);
-            let dragged = with(Standing::PeerCopy)
-                .filter(|_| fullest.is_some_and(|(source, _)| source == ordinal));
+        let fullest = (proc.used_as(Standing::Stray)).max_by_key(|(_, usage)| usage.totals.peak);
+        let source = fullest.map(|(ordinal, _)| ordinal);
+        for (ordinal, usage) in proc.trace.used() {
+            let (standing, stack) = (proc.standing(ordinal), proc.opening_stack(usage));
+            let cause = match standing {
+                Standing::Stray => Some(Stray::new(&scope, id, ordinal, stack).cause()),
+                Standing::PeerCopy if source.is_none() => None,
+                Standing::Unknown => None,
+                Standing::Home | Standing::Import | Standing::PeerCopy => continue,
+            };
+            let copies = (proc.used_as(Standing::PeerCopy)).filter(|_| source == Some(ordinal));
             all.push(Visit {
                 id,
                 ordinal,
                 gpu: proc.gpus[&ordinal],
                 usage,
                 stack,
-                cause: Stray::new(&scope, id, ordinal, stack).cause(),
-                dragged: dragged
-                    .map(|(other, usage)| (proc.gpus[&other], usage))
-                    .collect(),
+                standing,
+                cause,
+                peer_copies: Vec::from_iter(
+                    copies.map(|(other, usage)| (proc.gpus[&other], usage)),
+                ),
             });
         }
     }
     all
 }
 
-/// Whether a process group went to the free GPU that the launcher meant for the rank, while the rank
-/// works on another's. The mistake is then the sharing, which `shared-gpu` tells.
-fn follows_from_sharing(scope: Scope, visit: &Visit) -> bool {
-    let proc = &scope[visit.id];
-    let ranks_at_home = |gpu: GpuId| {
-        let users = scope.gpus[gpu].users.iter();
-        users
-            .filter(|&&(id, ordinal)| {
-                scope.has(id)
-                    && scope[id].role == Role::Rank
-                    && scope[id].standing(ordinal) == Standing::Home
-            })
-            .count()
-    };
-    visit.cause == Cause::Collective
-        && proc.local_rank == Some(visit.ordinal)
-        && matches!(proc.homes.as_deref(), Some([home]) if ranks_at_home(proc.gpus[home]) > 1)
-        && ranks_at_home(visit.gpu) == 0
-}
-
-pub(super) fn find(scope: Scope) -> Vec<Mistake> {
-    let place = |visit: &Visit| scope.place_of_gpu[&visit.gpu];
-    let mut strays = visits(scope, Standing::Stray);
-    strays.retain(|visit| !follows_from_sharing(scope, visit));
-    let mut found = gather(
-        &strays,
-        |v| (v.cause, line_of(v.stack)),
-        place,
-        |hits| stray(scope, hits),
-    );
-    found.sort_by_key(|mistake| std::cmp::Reverse(mistake.lead().bytes));
-    let copies = visits(scope, Standing::PeerCopy);
-    found.extend(gather(
-        &copies,
-        |v| line_of(v.stack),
-        place,
-        |hits| peer_copy(scope, hits),
-    ));
-    let doubts = visits(scope, Standing::Unknown);
-    found.extend(gather(
-        &doubts,
-        |_| (),
-        |v| scope[v.id].node,
-        |hits| undecided(scope, hits),
-    ));
-    found
-}
-
-/// The cost of some contexts, and how many of them could not be sized.
-fn context_cost<'u>(usages: impl Iterator<Item = &'u Usage>) -> (u64, usize) {
-    usages.fold((0, 0), |(known, unknown), usage| {
-        match usage.context_bytes() {
-            Some(cost) => (known + cost, unknown),
-            None => (known, unknown + 1),
-        }
-    })
-}
-
-fn begin(scope: Scope, hits: &[&Visit], severity: Severity, summary: String) -> Finding {
-    let ids: Vec<ProcId> = hits.iter().map(|hit| hit.id).collect();
-    let gpus: Vec<GpuId> = hits.iter().map(|hit| hit.gpu).collect();
-    let mut finding = scope.finding(FindingId::StrayContext, severity, &ids, &gpus, summary);
+pub(super) fn describe(scope: Scope, hits: &[&Visit], subject: &Subject, finding: &mut Finding) {
     let first = hits[0];
-    let opened = first.usage.opening.as_ref().map_or(0, |opening| opening.t);
-    scope.locate(&mut finding, first.id, first.stack, opened);
-    finding.cause = Some(Cause::Unknown);
-    finding
-}
-
-/// Such as ", which is rank 0's".
-fn whose(scope: Scope, hits: &[&Visit], gpus: &[GpuId]) -> String {
-    let users = gpus.iter().flat_map(|&gpu| &scope.gpus[gpu].users);
-    let at_home = |&&(id, ordinal): &&(ProcId, Ordinal)| {
-        scope.has(id) && scope[id].is_worker() && scope[id].standing(ordinal) == Standing::Home
-    };
-    let owners = distinct(users.filter(at_home).map(|&(id, _)| id));
-    match owners.as_slice() {
-        _ if hits[0].cause == Cause::HelperProcess => {
-            format!(
-                ", and {} {} GPU work",
-                agree(distinct(hits.iter().map(|hit| hit.id)).len(), "does", "do"),
-                if hits.iter().all(|hit| hit.usage.totals.launches == 0) {
-                    "no"
-                } else {
-                    "next to no"
-                }
-            )
-        }
-        [] if gpus.len() == 1 => format!(
-            ", but {} on {}",
-            agree(hits.len(), "works", "work"),
-            homes(scope, hits)
-        ),
-        [] => ", where no rank works".into(),
-        [owner] if scope[*owner].rank.is_some() => format!(", which is {}'s", scope.name(*owner)),
-        _ => format!(", the home of {}", scope.who(&owners)),
+    finding.locate(
+        scope,
+        first.id,
+        first.stack,
+        first.usage.opened_at().unwrap_or(0),
+    );
+    finding.set_cause(first.cause.unwrap_or(Cause::Unknown).as_str());
+    match first.standing {
+        Standing::Stray => stray(scope, hits, subject, finding),
+        Standing::PeerCopy => peer_copy(scope, hits, subject, finding),
+        _ => undecided(scope, hits, subject, finding),
     }
 }
 
-fn homes(scope: Scope, hits: &[&Visit]) -> String {
-    let of = |hit: &&Visit| {
-        let proc = &scope.job[hit.id];
-        proc.homes
-            .iter()
-            .flatten()
-            .filter_map(|home| proc.gpus.get(home).copied())
-    };
-    scope.gpu_names(hits.iter().flat_map(of))
+/// The cost of those of some contexts that could be sized.
+fn context_cost<'u>(usages: impl Iterator<Item = &'u Usage>) -> u64 {
+    usages.filter_map(Usage::context_bytes).sum()
 }
 
-fn stray(scope: Scope, hits: &[&Visit]) -> Finding {
-    let first = hits[0];
-    let ids = distinct(hits.iter().map(|hit| hit.id));
-    let gpus = distinct(hits.iter().map(|hit| hit.gpu));
-    let (who, place) = (scope.who(&ids), scope.gpu_names(gpus.iter().copied()));
-    let whose = whose(scope, hits, &gpus);
-    let summary = match (ids.len(), hits.len() > ids.len()) {
+/// Such as ", which is rank 0's".
+fn whose(scope: Scope, hits: &[&Visit], subject: &Subject) -> String {
+    let at_home = subject.gpus.iter().flat_map(|&gpu| scope.at_home_on(gpu));
+    match distinct(at_home.filter(|&id| scope[id].is_worker())).as_slice() {
+        _ if hits[0].cause == Some(Cause::HelperProcess) => {
+            let launched = hits.iter().any(|hit| hit.usage.totals.launches > 0);
+            let does = agree(subject.procs.len(), "does", "do");
+            let little = if launched { "next to no" } else { "no" };
+            format!(", and {does} {little} GPU work")
+        }
+        [] if subject.gpus.len() == 1 => {
+            let homes = scope.gpu_names(hits.iter().flat_map(|hit| scope[hit.id].home_gpus()));
+            format!(", but {} on {homes}", agree(hits.len(), "works", "work"))
+        }
+        [] => ", where no rank works".into(),
+        [owner] if scope[*owner].rank.is_some() => format!(", which is {}'s", scope.name(*owner)),
+        owners => format!(", the home of {}", scope.who(owners)),
+    }
+}
+
+fn stray(scope: Scope, hits: &[&Visit], subject: &Subject, finding: &mut Finding) {
+    let (first, whose) = (hits[0], whose(scope, hits, subject));
+    let (who, place) = (subject.who(scope), subject.place(scope));
+    finding.summary = match (subject.procs.len(), hits.len() > subject.procs.len()) {
         (1, false) => format!("{who} opened a context on {place}{whose}"),
         (_, false) => format!("{who} each opened a context on {place}{whose}"),
         (1, true) => format!("{who} opened contexts on {place}{whose}"),
@@ -182,179 +142,132 @@ fn stray(scope: Scope, hits: &[&Visit]) -> Finding {
             count(hits.len(), "context")
         ),
     };
-    let mut finding = begin(scope, hits, Severity::Warning, summary);
-    finding.cause = Some(first.cause);
-
-    let allocated: u64 = hits.iter().map(|hit| hit.usage.totals.peak).sum();
-    let (contexts, unsized_contexts) = context_cost(hits.iter().map(|hit| hit.usage));
-    let dragged: Vec<(GpuId, &Usage)> = hits
-        .iter()
-        .flat_map(|hit| hit.dragged.iter().copied())
-        .collect();
-    let (elsewhere, _) = context_cost(dragged.iter().map(|&(_, usage)| usage));
-    let here = allocated + contexts;
-    finding.bytes = Some(here + elsewhere).filter(|&total| total > 0);
-    let of = if gpus.len() == 1 {
-        format!("of {place}")
-    } else {
-        format!("over {}", count(gpus.len(), "GPU"))
-    };
-    let in_contexts = format!("in {}", agree(hits.len(), "the context", "contexts"));
-    let mut cost = match (allocated, contexts) {
-        (0, 0) => String::new(),
-        (0, _) => format!("about {} {of}, all {in_contexts}", bytes(here)),
-        (_, 0) => format!("{} allocated {}", bytes(here), of.replacen("of", "on", 1)),
-        _ => format!(
-            "{} {of} ({} allocated, about {} {in_contexts})",
-            bytes(here),
-            bytes(allocated),
-            bytes(contexts)
-        ),
-    };
-    if unsized_contexts > 0 {
-        let joint = if cost.is_empty() { "" } else { ", and " };
-        let each = agree(unsized_contexts, "", " each");
-        cost += &format!(
-            "{joint}{} of unmeasured size (typically 300-600 MiB{each})",
-            count(unsized_contexts, "context")
-        );
-    }
-    finding.say("cost", cost);
-    if !dragged.is_empty() {
-        let size = if elsewhere > 0 {
-            format!(" (about {})", bytes(elsewhere))
-        } else {
-            String::new()
-        };
-        let others = scope.gpu_names(dragged.iter().map(|&(gpu, _)| gpu));
-        let more = count(dragged.len(), "more context");
-        finding.say(
-            "also",
-            format!("copying from there made the framework open {more}{size} on {others}"),
-        );
-    }
-
+    cost(scope, hits, subject, finding);
     finding.explain(Stray::new(&scope, first.id, first.ordinal, first.stack).advice());
-    // Mending the line that opened the context would only hand it to the next one.
-    let lines = holdings::by_line(&holdings::at_peak(scope[first.id].trace, first.usage));
-    if let Some(most) = lines
-        .first()
-        // A library's own threads work for the line that opened the context.
-        .filter(|line| {
-            line.stack
-                .as_ref()
-                .is_some_and(|stack| !stack.python.is_empty() || stack.library() != Some(NCCL))
-        })
-        .filter(|line| line_of(line.stack.as_ref()) != line_of(first.stack))
+
+    // Mending the line that opened the context would only hand it to the next one. But NCCL's own
+    // threads work for that line.
+    let lines = holders::by_line(&holders::at_peak(scope[first.id].trace, first.usage));
+    if let Some(most) = lines.first()
+        && let Some(stack) = &most.stack
+        && !(stack.python.is_empty() && stack.library() == Some(NCCL))
+        && stack.site() != line_of(first.stack)
     {
-        let text = format!(
-            "{} put {} there from another line",
-            scope.name(first.id),
-            bytes(most.bytes)
-        );
-        finding.say_at("also", text, scope.site(first.id, most.stack.as_ref()));
+        let (name, size) = (scope.name(first.id), bytes(most.bytes));
+        let text = format!("{name} put {size} there from another line");
+        finding.say_at(Label::Also, text, scope.site(first.id, Some(stack)));
     }
     let closed_early = |hit: &&Visit| {
-        let usages = scope[hit.id].trace.used().map(|(_, usage)| usage);
-        let opened = usages
-            .filter_map(|usage| usage.opening.as_ref())
-            .map(|opening| opening.t);
-        hit.usage
-            .closed_at
-            .is_some_and(|closed| opened.max() > Some(closed))
+        let opened = scope[hit.id]
+            .trace
+            .used()
+            .map(|(_, usage)| usage.opened_at());
+        hit.usage.closed_at.is_some() && opened.flatten().max() > hit.usage.closed_at
     };
     if hits.iter().all(closed_early) {
-        let them = agree(hits.len(), "it was", "they were");
+        let they = agree(hits.len(), "it was", "they were");
         finding.say(
-            "note",
-            format!("{them} closed again, so that cost did not last"),
+            Label::Note,
+            format!("{they} closed again, so that cost did not last"),
         );
     }
-    if first
-        .usage
-        .opening
-        .as_ref()
-        .is_some_and(|opening| opening.inferred)
-    {
-        finding.say(
-            "note",
-            "the opening itself was not seen; the line is the context's first use",
-        );
+    if (first.usage.opening.as_ref()).is_some_and(|opening| opening.inferred) {
+        let note = "the opening itself was not seen; the line is the context's first use";
+        finding.say(Label::Note, note);
     }
-
-    finding.fact("allocated_bytes", allocated);
-    finding.fact(
-        "context_bytes",
-        Some(contexts).filter(|_| unsized_contexts < hits.len()),
-    );
-    finding.fact("contexts", hits.len());
-    finding.fact("ordinal", first.ordinal);
-    finding.fact(
-        "launches",
-        hits.iter()
-            .map(|hit| hit.usage.totals.launches)
-            .sum::<u64>(),
-    );
-    finding.fact(
-        "thread",
-        first.stack.and_then(|stack| stack.thread.as_deref()),
-    );
-    finding.fact("library", first.stack.and_then(|stack| stack.library()));
-    let uuids = distinct(dragged.iter().map(|&(gpu, _)| &scope.gpus[gpu].device.uuid));
-    let peers = json!({"contexts": dragged.len(), "gpus": uuids, "bytes": Some(elsewhere).filter(|&b| b > 0)});
-    finding.fact("peer_copy", Some(peers).filter(|_| !dragged.is_empty()));
-    finding
+    finding.facts(json!({
+        "contexts": hits.len(),
+        "ordinal": first.ordinal,
+        "launches": hits.iter().map(|hit| hit.usage.totals.launches).sum::<u64>(),
+        "thread": first.stack.and_then(|stack| stack.thread.as_deref()),
+        "library": first.stack.and_then(|stack| stack.library()),
+    }));
 }
 
-fn peer_copy(scope: Scope, hits: &[&Visit]) -> Finding {
-    let who = scope.who(&distinct(hits.iter().map(|hit| hit.id)));
-    let place = scope.gpu_names(hits.iter().map(|hit| hit.gpu));
-    let summary = format!(
-        "a copy between the GPUs of {who} made the framework open {} on {place}",
-        count(hits.len(), "context")
-    );
-    let mut finding = begin(scope, hits, Severity::Note, summary);
-    finding.bytes = Some(context_cost(hits.iter().map(|hit| hit.usage)).0).filter(|&cost| cost > 0);
-    if let Some(cost) = finding.bytes {
-        finding.say("cost", format!("about {}", bytes(cost)));
-    }
-    finding.advise(
-        "show each process only the GPUs that it uses, with CUDA_VISIBLE_DEVICES",
-        None,
-    );
-    finding.fact("contexts", hits.len());
-    finding
-}
+fn cost(scope: Scope, hits: &[&Visit], subject: &Subject, finding: &mut Finding) {
+    let usages = || hits.iter().map(|hit| hit.usage);
+    let allocated: u64 = usages().map(|usage| usage.totals.peak).sum();
+    let contexts = context_cost(usages());
+    let unmeasured = usages()
+        .filter(|usage| usage.context_cost.is_none())
+        .count();
+    let copies = Vec::from_iter(hits.iter().flat_map(|hit| hit.peer_copies.iter().copied()));
+    let elsewhere = Some(context_cost(copies.iter().map(|copy| copy.1))).filter(|&cost| cost > 0);
+    finding.bytes = Some(allocated + contexts + elsewhere.unwrap_or(0)).filter(|&total| total > 0);
 
-fn undecided(scope: Scope, hits: &[&Visit]) -> Finding {
-    let ids = distinct(hits.iter().map(|hit| hit.id));
-    let (who, place) = (
-        scope.who(&ids),
-        scope.gpu_names(hits.iter().map(|hit| hit.gpu)),
-    );
-    let no_home = scope[hits[0].id].homes.is_none();
-    let summary = match no_home {
-        true => format!("{who} used {place}, and the evidence cannot tell which GPU is home"),
-        false => format!(
-            "{who} kept memory on {place} and ran little there; the evidence cannot tell whether that is meant"
-        ),
+    let (of, on, place) = match subject.gpus.len() {
+        1 => ("of", "on", subject.place(scope)),
+        several => ("over", "over", count(several, "GPU")),
     };
-    let mut finding = begin(scope, hits, Severity::Note, summary);
-    if no_home {
-        (finding.site, finding.evidence.stack) = (None, None);
+    let (here, them) = (
+        bytes(allocated + contexts),
+        agree(hits.len(), "the context", "contexts"),
+    );
+    let measured = match (allocated, contexts) {
+        (0, 0) => None,
+        (0, _) => Some(format!("about {here} {of} {place}, all in {them}")),
+        (_, 0) => Some(format!("{here} allocated {on} {place}")),
+        _ => {
+            let (allocated, contexts) = (bytes(allocated), bytes(contexts));
+            Some(format!(
+                "{here} {of} {place} ({allocated} allocated, about {contexts} in {them})"
+            ))
+        }
+    };
+    let rest = (unmeasured > 0).then(|| {
+        let (some, each) = (count(unmeasured, "context"), agree(unmeasured, "", " each"));
+        format!("{some} of unmeasured size (typically 300-600 MiB{each})")
+    });
+    finding.say(
+        Label::Cost,
+        Vec::from_iter(measured.into_iter().chain(rest)).join(", and "),
+    );
+    let peer_copy = (!copies.is_empty()).then(|| {
+        let size = elsewhere.map_or(String::new(), |cost| format!(" (about {})", bytes(cost)));
+        let others = scope.gpu_names(copies.iter().map(|copy| copy.0));
+        let more = count(copies.len(), "more context");
+        let text = format!("copying from there made the framework open {more}{size} on {others}");
+        finding.say(Label::Also, text);
+        let uuids = distinct(copies.iter().map(|copy| &scope.gpus[copy.0].device.uuid));
+        json!({"contexts": copies.len(), "gpus": uuids, "bytes": elsewhere})
+    });
+    finding.facts(json!({
+        "allocated_bytes": allocated,
+        "context_bytes": Some(contexts).filter(|_| unmeasured < hits.len()),
+        "peer_copy": peer_copy,
+    }));
+}
+
+fn peer_copy(scope: Scope, hits: &[&Visit], subject: &Subject, finding: &mut Finding) {
+    let (who, place) = (subject.who(scope), subject.place(scope));
+    let contexts = count(hits.len(), "context");
+    finding.summary =
+        format!("a copy between the GPUs of {who} made the framework open {contexts} on {place}");
+    finding.bytes = Some(context_cost(hits.iter().map(|hit| hit.usage))).filter(|&cost| cost > 0);
+    if let Some(cost) = finding.bytes {
+        finding.say(Label::Cost, format!("about {}", bytes(cost)));
     }
-    for hit in hits.iter().filter(|hit| hit.id == ids[0]).take(4) {
-        let (launches, peak) = (
-            count(hit.usage.totals.launches as usize, "kernel"),
-            bytes(hit.usage.totals.peak),
-        );
-        let text = format!(
-            "{} on {}: {peak}, {launches}, opened here",
-            scope.name(hit.id),
-            scope.gpus[hit.gpu].label
-        );
-        finding.say_at("seen", text, scope.site(hit.id, hit.stack));
+    let fix = "show each process only the GPUs that it uses, with CUDA_VISIBLE_DEVICES";
+    finding.advise(fix, None);
+    finding.facts(json!({"contexts": hits.len()}));
+}
+
+fn undecided(scope: Scope, hits: &[&Visit], subject: &Subject, finding: &mut Finding) {
+    let (who, place) = (subject.who(scope), subject.place(scope));
+    finding.summary = if scope[hits[0].id].homes.is_none() {
+        (finding.site, finding.evidence.stack) = (None, None);
+        format!("{who} used {place}, and the evidence cannot tell which GPU is home")
+    } else {
+        format!(
+            "{who} kept memory on {place} and ran little there; the evidence cannot tell whether that is meant"
+        )
+    };
+    for hit in hits.iter().filter(|hit| hit.id == subject.procs[0]).take(4) {
+        let (name, gpu) = (scope.name(hit.id), &scope.gpus[hit.gpu].label);
+        let launches = count(hit.usage.totals.launches as usize, "kernel");
+        let peak = bytes(hit.usage.totals.peak);
+        let text = format!("{name} on {gpu}: {peak}, {launches}, opened here");
+        finding.say_at(Label::Seen, text, scope.site(hit.id, hit.stack));
     }
     finding.advise("check that each of these GPUs is meant; a run that gets as far as its real work usually settles it", None);
-    finding
 }

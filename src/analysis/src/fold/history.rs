@@ -1,6 +1,10 @@
 //! Histories that stay small however long the run.
 
+use gpuwatch_trace::{Kind, SiteId};
+
 use crate::Point;
+
+pub(crate) type RowKey = (Kind, Option<SiteId>);
 
 /// Memory over time. Old points are merged, keeping their peaks; the newest stay exact.
 #[derive(Clone, Debug, Default)]

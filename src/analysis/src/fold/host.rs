@@ -7,7 +7,7 @@ use gpuwatch_trace::{Child, Fork, Host};
 const MOST_CHILDREN: usize = 256;
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct HostSide {
+pub(crate) struct HostHistory {
     pub latest: Option<Box<Host>>,
     /// The reading with the least room in `/dev/shm`.
     pub fullest_shm: Option<Box<Host>>,
@@ -22,7 +22,7 @@ pub(crate) struct HostSide {
     pub children: VecDeque<Child>,
 }
 
-impl HostSide {
+impl HostHistory {
     /// The share of `/dev/shm` in use.
     pub fn shm_share(host: &Host) -> Option<f64> {
         let total = host.shm_total_bytes.filter(|&total| total > 0)?;

@@ -3,7 +3,8 @@
 use gpuwatch_trace::{Block, Failure, GpuTotals, Granted, Kind, Peak, Refusal, Sample};
 
 use super::{Progress, Refused, Trace};
-use crate::words::{MIB, SECOND};
+use crate::frameworks::pytorch::segment_for;
+use crate::words::SECOND;
 use crate::{MarkKind, Point};
 
 const MOST_REFUSALS: usize = 4;
@@ -14,15 +15,6 @@ fn allocations(totals: &GpuTotals) -> u64 {
         .as_ref()
         .map_or(0, |tensors| tensors.allocations);
     totals.allocations + totals.imports + tensors
-}
-
-/// The segment that PyTorch's allocator asks for to hold a tensor, and names in its error.
-fn segment_for(tensor: u64) -> u64 {
-    if tensor > MIB && tensor < 10 * MIB {
-        20 * MIB
-    } else {
-        tensor.checked_next_multiple_of(2 * MIB).unwrap_or(tensor)
-    }
 }
 
 impl Trace {
@@ -85,7 +77,7 @@ impl Trace {
         );
         if allocated {
             usage.last_work = when;
-            usage.churn = usage.churn.max(block.frees);
+            usage.loop_frees = usage.loop_frees.max(block.frees);
             let python = |site| {
                 self.stack(site)
                     .is_some_and(|stack| !stack.python.is_empty())
@@ -110,10 +102,10 @@ impl Trace {
             let usage = self.usage(totals.gpu);
             let old = &usage.totals;
             if totals.allocations > old.allocations {
-                usage.churn = usage.churn.max(old.frees);
+                usage.loop_frees = usage.loop_frees.max(old.frees);
             }
             if allocations(&totals) > allocations(old) || totals.launches > old.launches {
-                usage.spells += 1;
+                usage.active_samples += 1;
                 usage.last_work = when;
             }
             let tensors = totals

@@ -10,32 +10,33 @@ mod shares;
 mod tables;
 mod usage;
 
-pub(crate) use history::{Progress, Rise, Row, Timeline};
-pub(crate) use host::HostSide;
+pub(crate) use history::{Progress, Rise, Row, RowKey, Timeline};
+pub(crate) use host::HostHistory;
 pub(crate) use redact::Redactor;
 pub(crate) use shared::Device;
 pub use shared::Shared;
-pub(crate) use usage::{LARGEST_CONTEXT, Refused, RowKey, Usage};
+pub(crate) use usage::{LARGEST_CONTEXT, Refused, Usage};
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use gpuwatch_trace::results::OUT_OF_MEMORY;
+use gpuwatch_trace::variables::{CUDA_VISIBLE_DEVICES, TORCHINDUCTOR_CACHE_DIR};
 use gpuwatch_trace::{
     Context, ContextAction, Environment, Exit, Failure, Gap, Idle, Init, Ordinal, Process, Record,
     ShareWay, SiteId,
 };
 
-use crate::stack::is_generated;
+use crate::frameworks::{Sign, is_generated};
+use crate::stack::StackTraits;
 use crate::{Frame, MarkKind, Stack};
 use tables::Numbered;
 
-pub(crate) const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
-const OUT_OF_MEMORY: i32 = 2;
 const MOST_EVENTS: usize = 64;
 const MOST_FAILURES: usize = 32;
 
 /// One process, as far as its trace has been read.
-#[derive(Clone)]
+#[derive(Default)]
 pub struct Trace {
     shared: Arc<Shared>,
     frames: Numbered<Arc<Frame>>,
@@ -60,7 +61,7 @@ pub struct Trace {
     pub(crate) last_work_t: u64,
     pub(crate) last_site: Option<SiteId>,
     pub(crate) idle: Option<Idle>,
-    pub(crate) host: HostSide,
+    pub(crate) host: HostHistory,
     /// Calls that failed, and how far the process had come.
     pub(crate) failures: Vec<(Failure, Progress)>,
     pub(crate) gaps: BTreeMap<Gap, String>,
@@ -72,7 +73,7 @@ pub struct Trace {
 }
 
 /// Something to mark on a timeline.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Event {
     pub t: u64,
     pub kind: MarkKind,
@@ -88,29 +89,9 @@ impl Trace {
         header.boot_us = header.boot_us.min(bounds::LATEST);
         Self {
             shared: Arc::clone(shared),
-            frames: Numbered::default(),
-            stacks: Numbered::default(),
             records: 1,
             header,
-            spawn_index: None,
-            init: None,
-            visible_changed_at: None,
-            devices: BTreeMap::new(),
-            gpus: BTreeMap::new(),
-            off_gpu: Usage::default(),
-            pinned_peak: 0,
-            shares: BTreeSet::new(),
-            progress: Progress::default(),
-            last_work_t: 0,
-            last_site: None,
-            idle: None,
-            host: HostSide::default(),
-            failures: Vec::new(),
-            gaps: BTreeMap::new(),
-            nvml_answered: false,
-            reparented_at: None,
-            exit: None,
-            events: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -155,11 +136,10 @@ impl Trace {
             Record::Process(_) | Record::Heartbeat(_) | Record::Guard(_) => {}
             Record::Frame(frame) => {
                 let (cache, cwd) = (
-                    self.var("TORCHINDUCTOR_CACHE_DIR"),
+                    self.var(TORCHINDUCTOR_CACHE_DIR),
                     self.header.cwd.as_deref(),
                 );
-                let generated =
-                    (frame.file.as_ref()).is_some_and(|file| is_generated(file, cache, cwd));
+                let generated = is_generated(frame.file.as_deref().unwrap_or(""), cache, cwd);
                 self.frames
                     .insert(frame.id, self.shared.frame(frame, generated));
             }
@@ -227,12 +207,34 @@ impl Trace {
         self.stacks.get(&site?)
     }
 
+    /// The library that asked the driver at a site.
+    pub(crate) fn library(&self, site: Option<SiteId>) -> Option<&str> {
+        self.stack(site)?.library()
+    }
+
+    /// What the stack of a site says; nothing if there is none.
+    pub(crate) fn traits(&self, site: Option<SiteId>) -> StackTraits {
+        self.stack(site)
+            .map(|stack| stack.traits)
+            .unwrap_or_default()
+    }
+
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &Arc<Stack>> {
         self.stacks.values()
     }
 
+    /// Whether any Python frame of any stack has that sign.
+    pub(crate) fn has(&self, sign: Sign) -> bool {
+        self.stacks().any(|stack| stack.has(sign))
+    }
+
     pub(crate) fn var(&self, name: &str) -> Option<&str> {
         self.header.env.get(name).map(String::as_str)
+    }
+
+    /// The first of some variables that is a number.
+    pub(crate) fn number(&self, names: &[&str]) -> Option<u32> {
+        (names.iter()).find_map(|name| self.var(name)?.trim().parse().ok())
     }
 
     /// Whether the process was forked from one that had started the driver.
@@ -282,23 +284,26 @@ impl Trace {
             return;
         }
         match &init.visible_devices {
-            Some(list) => self.header.env.insert(VISIBLE_DEVICES.into(), list.clone()),
-            None => self.header.env.remove(VISIBLE_DEVICES),
+            Some(list) => self
+                .header
+                .env
+                .insert(CUDA_VISIBLE_DEVICES.into(), list.clone()),
+            None => self.header.env.remove(CUDA_VISIBLE_DEVICES),
         };
         self.init = Some(init);
     }
 
     /// A rank that clears its variables is still that rank, so only the GPU list can be unset.
     fn environment(&mut self, environment: Environment) {
-        self.header.env.remove(VISIBLE_DEVICES);
+        self.header.env.remove(CUDA_VISIBLE_DEVICES);
         self.header.env.extend(environment.env);
         self.spawn_index = environment.spawn_index.or(self.spawn_index);
         if let Some(command) = environment.command {
             self.header.command = command;
         }
         let read = self.init.as_ref().filter(|init| init.result == 0);
-        let changed =
-            read.is_some_and(|init| init.visible_devices.as_deref() != self.var(VISIBLE_DEVICES));
+        let changed = read
+            .is_some_and(|init| init.visible_devices.as_deref() != self.var(CUDA_VISIBLE_DEVICES));
         self.visible_changed_at =
             changed.then(|| self.visible_changed_at.unwrap_or(self.progress.t));
     }

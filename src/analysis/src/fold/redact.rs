@@ -1,23 +1,33 @@
 //! Copies of traces without host names, user names, directories or arguments.
 //!
-//! The rules read these copies, so no sentence that they write can hold what was taken out. Runs
-//! and roles are worked out first, from the originals.
+//! The detectors read these copies, so no sentence can hold what was taken out. Runs and roles are
+//! worked out first, from the originals.
+//!
+//! Whatever can hold text is built field by field, from an empty value: a new field stays out until
+//! it is named here. Only types that hold nothing but figures are taken whole.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpuwatch_trace::{Nvml, Process, ProcessInfo};
+use gpuwatch_trace::variables::{GPUWATCH_RUN, PUBLIC_PREFIXES};
+use gpuwatch_trace::{Context, Failure, Init, Nvml, NvmlProcess, Process, ProcessInfo, Refusal};
 
-use super::Trace;
-use crate::job::claim::launcher_in;
+use super::{Refused, Trace, Usage};
+use crate::frameworks::launchers::{self, Launcher};
+use crate::frameworks::{libraries, python};
 use crate::words::file_name;
 use crate::{Frame, Stack};
 
 const HIDDEN: &str = "redacted";
 
-/// Variables that hold settings of the driver or an allocator, and no name.
-const SETTINGS: &[&str] = &["CUDA_", "NVIDIA_", "PYTORCH_", "XLA_", "CUPY_"];
+/// A `$type` with the named fields of `$from`, those that are given, and no others.
+macro_rules! copy {
+    ($type:ident from $from:expr; $($kept:ident),*; $($field:ident: $value:expr,)*) => {{
+        #[allow(clippy::needless_update)]
+        $type { $($kept: $from.$kept.clone(),)* $($field: $value,)* ..Default::default() }
+    }};
+}
 
 pub(crate) struct Redactor {
     hosts: HashMap<String, String>,
@@ -55,99 +65,100 @@ impl Redactor {
     }
 
     pub fn trace(&mut self, trace: &Trace) -> Trace {
-        let mut copy = trace.clone();
-        copy.header = self.header(&trace.header);
-        copy.frames = Default::default();
-        for stack in copy.stacks.values_mut() {
-            *stack = self.stack(stack);
+        let init =
+            |init: &Init| copy!(Init from init; t, result, site, visible_devices, device_count;);
+        let failure = |(failure, when): &(Failure, _)| {
+            (copy!(Failure from failure; t, call, result, site;), *when)
+        };
+        let gap = |(&gap, detail): (_, &String)| (gap, self.name(&without_paths(detail)));
+        copy! {
+            Trace from trace;
+            shared, records, spawn_index, visible_changed_at, devices, pinned_peak, shares, progress,
+            last_work_t, last_site, idle, host, nvml_answered, reparented_at, exit, events;
+            header: self.header(&trace.header),
+            init: trace.init.as_ref().map(init),
+            failures: trace.failures.iter().map(failure).collect(),
+            gaps: trace.gaps.iter().map(gap).collect(),
+            gpus: (trace.gpus.iter()).map(|(&gpu, usage)| (gpu, self.usage(usage).into())).collect(),
+            off_gpu: self.usage(&trace.off_gpu),
+            stacks: trace.stacks.map(|stack| self.stack(stack)),
         }
-        for detail in copy.gaps.values_mut() {
-            *detail = self.name(&without_paths(detail));
-        }
-        for usage in copy
-            .gpus
-            .values_mut()
-            .map(|usage| &mut **usage)
-            .chain([&mut copy.off_gpu])
-        {
-            let refused = usage
-                .refusals
-                .iter_mut()
-                .map(|refused| &mut refused.record.nvml);
-            let opened = usage.opening.iter_mut().map(|context| &mut context.nvml);
-            let failed = usage
-                .failed_opening
-                .iter_mut()
-                .map(|failed| &mut failed.0.nvml);
-            for Nvml { processes, .. } in refused.chain(opened).chain(failed).flatten() {
-                for local in processes
-                    .iter_mut()
-                    .flatten()
-                    .filter_map(|process| process.local.as_mut())
-                {
-                    *local = self.other_process(local);
-                }
-            }
-        }
-        copy
     }
 
-    /// Every field is named, so that a new one cannot pass unseen.
+    fn usage(&self, usage: &Usage) -> Usage {
+        let context = |context: &Context| {
+            copy! {
+                Context from context; t, action, gpu, primary, call, inferred, result, site, tid;
+                nvml: self.nvml(&context.nvml),
+            }
+        };
+        let refused = |refused: &Refused| {
+            let record = copy! {
+                Refusal from refused.record;
+                t, gpu, kind, call, bytes, site, main_site, tid, free_bytes, total_bytes,
+                allocated, reserved, pool_reserved, skipped, backing;
+                nvml: self.nvml(&refused.record.nvml),
+            };
+            copy! {
+                Refused from refused; tensor_bytes, when, totals, rows, driver_refused;
+                record: record.into(),
+            }
+        };
+        let failed = usage.failed_opening.as_deref();
+        copy! {
+            Usage from usage;
+            totals, rows, timeline, contexts_opened, contexts_open, closed_at, context_cost, index,
+            selected, active_samples, loop_frees, last_work, exports, imports_in_context,
+            hold_tensors, reserved, driver_peak, tensor_peak, refusal_count;
+            opening: usage.opening.as_deref().map(context).map(Box::new),
+            failed_opening: failed.map(|(failed, when)| Box::new((context(failed), *when))),
+            refusals: usage.refusals.iter().map(refused).collect(),
+        }
+    }
+
+    fn nvml(&self, nvml: &Option<Nvml>) -> Option<Nvml> {
+        let nvml = nvml.as_ref()?;
+        let entry = |entry: &NvmlProcess| {
+            copy! {
+                NvmlProcess from entry; pid, bytes, compute, graphics;
+                local: entry.local.as_ref().map(|local| self.other_process(local)),
+            }
+        };
+        Some(copy! {
+            Nvml from nvml; t, gpu, index, total_bytes, reserved_bytes, free_bytes, held_bytes;
+            processes: nvml.processes.as_ref().map(|list| list.iter().map(entry).collect()),
+        })
+    }
+
     fn header(&self, header: &Process) -> Process {
         let value = |name: &str, value: &String| {
             let numeric =
-                name != "GPUWATCH_RUN" && !name.ends_with("_ID") && value.parse::<i64>().is_ok();
-            let plain = numeric || SETTINGS.iter().any(|start| name.starts_with(start));
+                name != GPUWATCH_RUN && !name.ends_with("_ID") && value.parse::<i64>().is_ok();
+            let plain = numeric || PUBLIC_PREFIXES.iter().any(|start| name.starts_with(start));
             if plain {
                 without_paths(value)
             } else {
                 HIDDEN.to_owned()
             }
         };
-        Process {
-            host: header
-                .host
-                .as_ref()
-                .and_then(|host| self.hosts.get(host).cloned()),
-            ancestors: header
-                .ancestors
-                .iter()
-                .map(|above| self.other_process(above))
-                .collect(),
-            uid: None,
-            user: None,
-            cwd: None,
+        let variable = |(name, text): (&String, _)| (name.clone(), value(name, text));
+        copy! {
+            Process from header;
+            format, id, unix_us, boot_us, boot_id, pid_ns, pid, start_ticks, forked_from, heartbeat_ms;
+            host: header.host.as_ref().and_then(|host| self.hosts.get(host).cloned()),
+            ancestors: header.ancestors.iter().map(|above| self.other_process(above)).collect(),
             exe: header.exe.as_deref().map(|exe| self.name(file_name(exe))),
             name: header.name.as_deref().map(|name| self.thread(name)),
             command: self.command(&header.command),
-            env: header
-                .env
-                .iter()
-                .map(|(name, text)| (name.clone(), value(name, text)))
-                .collect(),
-            format: header.format,
-            version: header.version.clone(),
-            commit: header.commit.clone(),
-            id: header.id.clone(),
-            unix_us: header.unix_us,
-            boot_us: header.boot_us,
-            boot_id: header.boot_id.clone(),
-            pid_ns: header.pid_ns,
-            pid: header.pid,
-            start_ticks: header.start_ticks,
-            session: header.session,
-            rank: header.rank,
-            python: header.python.clone(),
-            forked_from: header.forked_from.clone(),
-            heartbeat_ms: header.heartbeat_ms,
+            env: header.env.iter().map(variable).collect(),
         }
     }
 
     fn other_process(&self, process: &ProcessInfo) -> ProcessInfo {
-        ProcessInfo {
+        copy! {
+            ProcessInfo from process; pid, start_ticks, parent, preloaded;
             name: process.name.as_deref().map(|name| self.thread(name)),
             command: self.command(&process.command),
-            ..*process
         }
     }
 
@@ -156,15 +167,16 @@ impl Redactor {
         let Some(first) = command.first() else {
             return Vec::new();
         };
+        let is_known = |server| launchers::TITLES.iter().any(|known| known.0 == server);
         let program = match first.split_once("::") {
-            Some((prefix @ ("ray" | "VLLM" | "sglang"), _)) => format!("{prefix}::{HIDDEN}"),
+            Some((server, _)) if is_known(server) => format!("{server}::{HIDDEN}"),
             _ if is_python(file_name(first)) => file_name(first).to_owned(),
             _ => "<program>".to_owned(),
         };
         let launcher = command
             .iter()
             .take(4)
-            .find(|word| launcher_in(std::slice::from_ref(word)).is_some());
+            .find(|word| Launcher::run_by(std::slice::from_ref(word)).is_some());
         let mut words = vec![program];
         words.extend(launcher.map(|word| file_name(word).to_owned()));
         words.extend((command.len() > words.len()).then(|| "<arguments>".to_owned()));
@@ -173,7 +185,7 @@ impl Redactor {
 
     /// A thread has its program's name, cut short, unless a library gave it another.
     fn thread(&self, name: &str) -> String {
-        let known = ["pt_", "cuda", "nccl", "NCCL", "gloo"]
+        let known = libraries::THREADS
             .iter()
             .any(|start| name.starts_with(start));
         if known || is_python(name) {
@@ -215,12 +227,13 @@ impl Redactor {
     fn stack(&mut self, stack: &Arc<Stack>) -> Arc<Stack> {
         let key = Arc::as_ptr(stack).addr();
         if !self.stacks.contains_key(&key) {
-            let mut copy = Stack::clone(stack);
-            for frame in copy.python.iter_mut().chain(&mut copy.native) {
-                *frame = self.frame(frame);
-            }
-            copy.thread = copy.thread.map(|thread| self.thread(&thread));
-            copy.reading.library = copy.reading.library.map(|library| self.name(&library));
+            let copy = copy! {
+                Stack from stack; main_thread, grad, truncated, traits;
+                python: stack.python.iter().map(|frame| self.frame(frame)).collect(),
+                native: stack.native.iter().map(|frame| self.frame(frame)).collect(),
+                thread: stack.thread.as_deref().map(|thread| self.thread(thread)),
+                library: stack.library().map(|library| self.name(library)),
+            };
             self.stacks.insert(key, Arc::new(copy));
         }
         Arc::clone(&self.stacks[&key])
@@ -240,16 +253,11 @@ impl Redactor {
                     self.name(name)
                 }
             };
-            let copy = Frame {
+            let copy = copy! {
+                Frame from frame; line, offset, owner, signs;
                 function: frame.function.as_deref().map(name),
                 file: public.as_deref().map(name),
-                library: frame
-                    .library
-                    .as_deref()
-                    .map(|library| name(file_name(library))),
-                line: frame.line,
-                offset: frame.offset,
-                generated: frame.generated,
+                library: frame.library.as_deref().map(|library| name(file_name(library))),
             };
             self.frames.insert(key, Arc::new(copy));
         }
@@ -268,16 +276,11 @@ fn is_python(name: &str) -> bool {
 
 /// A source file from its package's root or the standard library's; any other by its name alone.
 fn public_part(file: &str) -> String {
-    let within = |marks: &[&str]| {
-        marks
-            .iter()
-            .find_map(|mark| Some(file.rsplit_once(mark)?.1))
-    };
-    if let Some(rest) = within(&["site-packages/", "dist-packages/"]) {
+    if let Some(rest) = python::within_packages(file) {
         format!("site-packages/{rest}")
-    } else if let Some(rest) = within(&["/lib/python3", "/lib64/python3"]) {
+    } else if let Some(rest) = python::within_standard_library(file) {
         format!("/lib/python3{rest}")
-    } else if file.starts_with("<frozen ") || matches!(file, "<string>" | "<stdin>") {
+    } else if file.starts_with("<frozen ") || python::is_inline(file) {
         file.to_owned()
     } else if file.starts_with('<') {
         "<code>".to_owned()

@@ -7,10 +7,11 @@ use foldhash::{HashMap, HashSet};
 use gpuwatch_trace as trace;
 
 use super::tables::Numbered;
-use crate::stack::demangle;
+use crate::frameworks::python::Owner;
 use crate::{Frame, Stack};
 
 /// The frames, stacks and GPUs of all traces. Threads that fold different traces can share it.
+#[derive(Default)]
 pub struct Shared {
     frames: Mutex<HashMap<Frame, Arc<Frame>>>,
     stacks: Mutex<HashMap<StackKey, Arc<Stack>>>,
@@ -41,16 +42,19 @@ impl Shared {
     /// For about this many traces. The more there are, the coarser each one's timelines.
     pub fn new(traces: usize) -> Arc<Self> {
         Arc::new(Self {
-            frames: Mutex::default(),
-            stacks: Mutex::default(),
-            devices: Mutex::default(),
             timeline_points: (262_144 / traces.max(1)).clamp(96, 2048),
+            ..Self::default()
         })
     }
 
     pub(super) fn frame(&self, record: trace::Frame, generated: bool) -> Arc<Frame> {
         let frame = Frame {
-            generated,
+            owner: if generated {
+                Owner::Generated
+            } else {
+                Owner::default()
+            },
+            signs: Vec::new(),
             function: record.function,
             file: record.file,
             line: record.line,
@@ -58,13 +62,9 @@ impl Shared {
             offset: record.offset,
         };
         let mut frames = self.frames.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = frames.entry(frame).or_insert_with_key(|frame| {
-            let function = frame.function.clone().map(demangle);
-            Arc::new(Frame {
-                function,
-                ..frame.clone()
-            })
-        });
+        let known = frames
+            .entry(frame)
+            .or_insert_with_key(|frame| frame.clone().with_signs().into());
         Arc::clone(known)
     }
 
@@ -86,19 +86,16 @@ impl Shared {
         };
         let mut stacks = self.stacks.lock().unwrap_or_else(PoisonError::into_inner);
         let known = stacks.entry(key).or_insert_with_key(|key| {
-            let mut stack = Stack {
+            let stack = Stack {
                 python: python.into_iter().cloned().collect(),
                 native: native.into_iter().cloned().collect(),
                 thread: key.thread.clone(),
                 main_thread: site.main,
                 grad: site.grad,
                 truncated: site.truncated,
-                autograd_thread: site.autograd,
-                capturing: site.capturing,
-                reading: Default::default(),
+                ..Stack::default()
             };
-            stack.read();
-            Arc::new(stack)
+            Arc::new(stack.with_traits(site.autograd, site.capturing))
         });
         Arc::clone(known)
     }

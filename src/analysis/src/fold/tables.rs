@@ -41,8 +41,11 @@ impl<T> Numbered<T> {
         self.in_order.iter().chain(self.after_a_gap.values())
     }
 
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        (self.in_order.iter_mut()).chain(self.after_a_gap.values_mut())
+    pub fn map(&self, mut copy: impl FnMut(&T) -> T) -> Self {
+        Self {
+            in_order: self.in_order.iter().map(&mut copy).collect(),
+            after_a_gap: (self.after_a_gap.iter().map(|(&id, item)| (id, copy(item)))).collect(),
+        }
     }
 
     pub fn pack(&mut self) {

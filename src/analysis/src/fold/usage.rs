@@ -2,19 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use gpuwatch_trace::{Context, GpuTotals, Kind, Nvml, Peak, Refusal, SiteId};
+use gpuwatch_trace::{Context, GpuTotals, Nvml, Peak, Refusal};
 
 use super::tables::Rows;
-use super::{Progress, Timeline};
+use super::{Progress, RowKey, Timeline};
 use crate::Basis;
 use crate::words::GIB;
-
-pub(crate) type RowKey = (Kind, Option<SiteId>);
 
 /// No context is known to cost more than this.
 pub(crate) const LARGEST_CONTEXT: u64 = 2 * GIB;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Usage {
     pub totals: GpuTotals,
     pub rows: Rows,
@@ -33,9 +31,9 @@ pub(crate) struct Usage {
     /// When, and on which thread, the GPU was last made current from a new site.
     pub selected: Option<(u64, u32)>,
     /// How many samples showed new work here.
-    pub spells: u64,
+    pub active_samples: u64,
     /// Frees that further allocations followed: the mark of a loop, not of set-up or tear-down.
-    pub churn: u64,
+    pub loop_frees: u64,
     /// How far the process had come when it last worked here.
     pub last_work: Progress,
     /// Whether it exported memory from its context here, or imported memory into it.
@@ -53,7 +51,7 @@ pub(crate) struct Usage {
 }
 
 /// A refusal, and the process's state on that GPU at the time.
-#[derive(Clone, Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Refused {
     /// For a tensor, `bytes` is the figure in PyTorch's message: see `tensor_bytes`.
     pub record: Box<Refusal>,
@@ -99,6 +97,11 @@ impl Usage {
             .tensors
             .as_ref()
             .map_or(self.totals.peak, |tensors| tensors.peak)
+    }
+
+    /// When its first context opened.
+    pub fn opened_at(&self) -> Option<u64> {
+        self.opening.as_ref().map(|opening| opening.t)
     }
 
     pub fn context_bytes(&self) -> Option<u64> {

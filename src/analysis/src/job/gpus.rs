@@ -6,21 +6,27 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use gpuwatch_trace::Ordinal;
 
-use super::{Proc, ProcId};
+use super::process::{ProcId, Traced};
 use crate::Trace;
 use crate::fold::Device;
+use crate::words::distinct;
 
 /// An index into [`super::Job::gpus`].
 pub(crate) type GpuId = usize;
 
+/// The GPU that each of a process's ordinals stands for.
+pub(super) type Ordinals = BTreeMap<Ordinal, GpuId>;
+
 /// A GPU of any run.
-pub(crate) struct Card {
+#[derive(Default)]
+pub(crate) struct PhysicalGpu {
     pub device: Arc<Device>,
     pub machine: usize,
     /// The number that `nvidia-smi` shows.
     pub index: Option<u32>,
-    /// Its name within its node.
+    /// Its name within its node, and the number in that name if there is one.
     pub label: String,
+    pub number: Option<u32>,
     /// The processes of every run that used it.
     pub users: Vec<(ProcId, Ordinal)>,
 }
@@ -37,7 +43,7 @@ pub(crate) fn visible_list(list: &str) -> Vec<&str> {
 pub(crate) fn visible_entry(trace: &Trace, ordinal: Ordinal) -> Option<String> {
     let read = match &trace.init {
         Some(init) => init.visible_devices.as_deref(),
-        None => trace.var(crate::fold::VISIBLE_DEVICES),
+        None => trace.var(gpuwatch_trace::variables::CUDA_VISIBLE_DEVICES),
     };
     match read {
         Some(list) => visible_list(list)
@@ -47,110 +53,94 @@ pub(crate) fn visible_entry(trace: &Trace, ordinal: Ordinal) -> Option<String> {
     }
 }
 
-/// Fills in each process's `gpus`.
-pub(super) fn gather(procs: &mut [Proc]) -> Vec<Card> {
-    let mut cards: Vec<Card> = Vec::new();
+/// The GPUs, and each process's ordinals.
+pub(super) fn identify(procs: &[Traced]) -> (Vec<PhysicalGpu>, Vec<Ordinals>) {
+    let mut gpus: Vec<PhysicalGpu> = Vec::new();
+    let mut ordinals = vec![Ordinals::new(); procs.len()];
+    let mut node_of = HashMap::default();
     let mut known = HashMap::default();
     // The number that a GPU has in the driver's own order, which is most often `nvidia-smi`'s.
     let mut listed_as = BTreeMap::new();
-    for (id, proc) in procs.iter_mut().enumerate() {
+    for (id, proc) in procs.iter().enumerate() {
         let trace = proc.trace;
-        let mut ordinals: Vec<Ordinal> = trace
-            .devices
-            .keys()
-            .chain(trace.gpus.keys())
-            .copied()
-            .collect();
-        ordinals.sort_unstable();
-        ordinals.dedup();
-        for ordinal in ordinals {
+        for ordinal in distinct(trace.devices.keys().chain(trace.gpus.keys()).copied()) {
             let device = trace.devices.get(&ordinal).cloned().unwrap_or_default();
             let entry = visible_entry(trace, ordinal);
             let name = device.uuid.clone().or(device.pci.clone());
             let name = name.unwrap_or_else(|| format!("{} {entry:?}", proc.node));
-            let gpu = *known.entry((proc.machine, name)).or_insert(cards.len());
-            if gpu == cards.len() {
-                let (machine, label) = (proc.machine, format!("device {ordinal}"));
-                cards.push(Card {
+            let gpu = *known.entry((proc.machine, name)).or_insert(gpus.len());
+            if gpu == gpus.len() {
+                gpus.push(PhysicalGpu {
                     device: Arc::clone(&device),
-                    machine,
-                    index: None,
-                    label,
-                    users: Vec::new(),
+                    machine: proc.machine,
+                    label: format!("device {ordinal}"),
+                    ..PhysicalGpu::default()
                 });
             }
-            let card = &mut cards[gpu];
-            if card.device.total_bytes < device.total_bytes {
-                card.device = device;
+            let physical = &mut gpus[gpu];
+            if physical.device.total_bytes < device.total_bytes {
+                physical.device = device;
             }
             if let Some(usage) = trace.gpus.get(&ordinal) {
-                card.index = card.index.or(usage.index);
-                card.users.extend(usage.used().then_some((id, ordinal)));
+                physical.index = physical.index.or(usage.index);
+                physical.users.extend(usage.used().then_some((id, ordinal)));
             }
             if let Some(number) = entry.and_then(|entry| entry.parse::<u32>().ok()) {
                 listed_as.entry(gpu).or_insert(number);
             }
-            proc.gpus.insert(ordinal, gpu);
+            ordinals[id].insert(ordinal, gpu);
+            node_of.insert(gpu, proc.node);
         }
     }
-    for proc in procs.iter() {
-        number_by_bus(proc, &mut cards);
+    for (proc, ordinals) in procs.iter().zip(&ordinals) {
+        number_by_bus(proc, ordinals, &mut gpus);
     }
-    let mut uses: HashMap<(usize, usize, String), usize> = HashMap::default();
-    let node_of: HashMap<GpuId, usize> = procs
-        .iter()
-        .flat_map(|proc| proc.gpus.values().map(|&gpu| (gpu, proc.node)))
-        .collect();
-    for (gpu, card) in cards.iter_mut().enumerate() {
-        let uuid = card.device.uuid.as_deref();
-        match (uuid, card.index.or(listed_as.get(&gpu).copied())) {
-            (Some(uuid), _) if uuid.starts_with("MIG-") => card.label = short_uuid(uuid),
-            (_, Some(number)) => card.label = format!("GPU {number}"),
-            (Some(uuid), None) => card.label = short_uuid(uuid),
-            (None, None) => {}
+    let mut uses: HashMap<(usize, String), usize> = HashMap::default();
+    for (id, gpu) in gpus.iter_mut().enumerate() {
+        let number = gpu.index.or(listed_as.get(&id).copied());
+        gpu.number = number.filter(|_| !is_slice(&gpu.device));
+        match gpu.number {
+            Some(number) => gpu.label = format!("GPU {number}"),
+            None => gpu.name_by_uuid(),
         }
-        *uses
-            .entry((card.machine, node_of[&gpu], card.label.clone()))
-            .or_default() += 1;
+        *uses.entry((node_of[&id], gpu.label.clone())).or_default() += 1;
     }
     // Containers that each see one GPU all call it 0.
-    for (gpu, card) in cards.iter_mut().enumerate() {
-        if uses[&(card.machine, node_of[&gpu], card.label.clone())] > 1
-            && let Some(uuid) = &card.device.uuid
-        {
-            card.label = short_uuid(uuid);
+    for (id, gpu) in gpus.iter_mut().enumerate() {
+        if uses[&(node_of[&id], gpu.label.clone())] > 1 {
+            gpu.name_by_uuid();
         }
     }
-    cards
+    (gpus, ordinals)
 }
 
-fn short_uuid(uuid: &str) -> String {
-    uuid.chars().take(12).collect()
+impl PhysicalGpu {
+    fn name_by_uuid(&mut self) {
+        if let Some(uuid) = &self.device.uuid {
+            (self.label, self.number) = (uuid.chars().take(12).collect(), None);
+        }
+    }
+}
+
+fn is_slice(device: &Device) -> bool {
+    (device.uuid.as_ref()).is_some_and(|uuid| uuid.starts_with("MIG-"))
 }
 
 /// A process that sees every GPU gives their numbers: `nvidia-smi` counts by PCI address.
-fn number_by_bus(proc: &Proc, cards: &mut [Card]) {
-    if proc
-        .trace
-        .init
-        .as_ref()
-        .is_none_or(|init| init.visible_devices.is_some())
-    {
+fn number_by_bus(proc: &Traced, ordinals: &Ordinals, gpus: &mut [PhysicalGpu]) {
+    if (proc.trace.init.as_ref()).is_none_or(|init| init.visible_devices.is_some()) {
         return;
     }
     let address = |&gpu: &GpuId| {
-        let device = &cards[gpu].device;
-        let whole = device
-            .uuid
-            .as_ref()
-            .is_none_or(|uuid| !uuid.starts_with("MIG-"));
-        Some((device.pci.as_ref().filter(|_| whole)?.to_lowercase(), gpu))
+        let device = &gpus[gpu].device;
+        let pci = device.pci.as_ref().filter(|_| !is_slice(device))?;
+        Some((pci.to_lowercase(), gpu))
     };
-    let Some(mut by_bus) = proc.gpus.values().map(address).collect::<Option<Vec<_>>>() else {
+    let Some(mut by_bus) = ordinals.values().map(address).collect::<Option<Vec<_>>>() else {
         return;
     };
     by_bus.sort();
     for ((_, gpu), number) in by_bus.into_iter().zip(0..) {
-        cards[gpu].index.get_or_insert(number);
+        gpus[gpu].index.get_or_insert(number);
     }
 }

@@ -5,18 +5,68 @@
 //! allocates in a loop, what the other ranks chose, and last of all `LOCAL_RANK`. Size alone never
 //! rules a GPU out.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use gpuwatch_trace::Ordinal;
 
-use super::{GpuId, Proc, ProcId};
+use super::gpus::{GpuId, Ordinals};
+use super::process::ProcId;
+use super::roles::Placed;
+use super::runs::RunMembers;
 use crate::fold::Usage;
 use crate::words::MIB;
-use crate::{Role, Stack, Standing};
+use crate::{Role, Standing};
 
 /// This many launches, or turns of an allocation loop, are work and not set-up.
 const WORK: u64 = 8;
 /// Less than this beside an import is the importer's bookkeeping.
-const SCRAPS: u64 = 64 * MIB;
+const BOOKKEEPING_BYTES: u64 = 64 * MIB;
+
+/// A process, with all that is known of it. Only those of the run in view have homes.
+#[derive(derive_more::Deref)]
+pub(crate) struct Proc<'a> {
+    #[deref]
+    pub(super) placed: Placed<'a>,
+    pub gpus: Ordinals,
+    /// `None` if the evidence cannot tell.
+    pub homes: Option<Vec<Ordinal>>,
+    pub standings: BTreeMap<Ordinal, Standing>,
+}
+
+impl<'a> Proc<'a> {
+    pub fn standing(&self, ordinal: Ordinal) -> Standing {
+        *self.standings.get(&ordinal).unwrap_or(&Standing::Unknown)
+    }
+
+    /// The GPUs that it used, and that are that to it.
+    pub fn used_as(&self, standing: Standing) -> impl Iterator<Item = (Ordinal, &'a Usage)> {
+        (self.trace.used()).filter(move |&(ordinal, _)| self.standing(ordinal) == standing)
+    }
+
+    pub fn home_gpus(&self) -> impl Iterator<Item = GpuId> {
+        self.homes.iter().flatten().map(|home| self.gpus[home])
+    }
+}
+
+/// Finds the homes of one run's processes.
+pub(super) fn assign<'a>(
+    placed: Vec<Placed<'a>>,
+    ordinals: Vec<Ordinals>,
+    run: &RunMembers,
+) -> Vec<Proc<'a>> {
+    let homeless = |(placed, gpus)| Proc {
+        placed,
+        gpus,
+        homes: Some(Vec::new()),
+        standings: BTreeMap::new(),
+    };
+    let mut procs: Vec<Proc> = placed.into_iter().zip(ordinals).map(homeless).collect();
+    for attempt in &run.attempts {
+        assign_attempt(&mut procs, attempt);
+    }
+    procs
+}
 
 /// A GPU that may be a process's home.
 #[derive(Clone, Copy)]
@@ -59,33 +109,28 @@ impl<'a> Case<'a> {
     }
 }
 
-pub(crate) fn opening_stack<'a>(
-    proc: &Proc<'a>,
-    usage: &Usage,
-) -> Option<&'a std::sync::Arc<Stack>> {
-    proc.trace.stack(usage.opening.as_ref()?.site)
-}
-
 fn is_import(proc: &Proc, usage: &Usage) -> bool {
-    let loaded = opening_stack(proc, usage).is_some_and(|stack| stack.reading.deserialiser);
-    proc.trace.imports_in_context(usage) && (usage.totals.peak < SCRAPS || !loaded)
+    let loaded = proc
+        .opening_stack(usage)
+        .is_some_and(|stack| stack.traits.deserialiser);
+    proc.trace.imports_in_context(usage) && (usage.totals.peak < BOOKKEEPING_BYTES || !loaded)
 }
 
 fn candidates<'a>(proc: &Proc<'a>) -> Vec<Candidate<'a>> {
     let stacks = || {
         proc.trace
             .used()
-            .filter_map(|(_, usage)| opening_stack(proc, usage))
+            .filter_map(|(_, usage)| proc.opening_stack(usage))
     };
     let main_thread_chose = stacks().any(|stack| stack.main_thread);
     let present = proc.trace.used().filter(|(_, usage)| usage.is_present());
     let all = present.map(|(ordinal, usage)| {
-        let suspect = opening_stack(proc, usage).is_some_and(|stack| {
-            let reading = &stack.reading;
-            let by_default = reading.importing || main_thread_chose && !stack.main_thread;
-            reading.deserialiser
-                || reading.collective
-                || reading.empty_cache
+        let suspect = proc.opening_stack(usage).is_some_and(|stack| {
+            let traits = &stack.traits;
+            let by_default = traits.importing || main_thread_chose && !stack.main_thread;
+            traits.deserialiser
+                || traits.collective
+                || traits.empty_cache
                 || by_default && ordinal == 0
         });
         Candidate {
@@ -94,7 +139,7 @@ fn candidates<'a>(proc: &Proc<'a>) -> Vec<Candidate<'a>> {
             usage,
             launches: usage.totals.launches,
             suspect,
-            sustained: usage.spells >= 3
+            sustained: usage.active_samples >= 3
                 && usage.totals.launches >= WORK / 2
                 && usage.last_work.work() >= proc.trace.progress.work() / 2,
             by_local_rank: proc.local_rank == Some(ordinal),
@@ -120,17 +165,20 @@ fn tally(cases: &[Case]) -> HashMap<GpuId, (usize, usize)> {
 
 /// What a process's own trace says. `shared` tells whether another rank used a GPU at all.
 fn weigh_own(case: &mut Case, proc: &Proc, shared: impl Fn(GpuId) -> bool) {
-    let borrowed = |c: &Candidate| is_import(proc, c.usage) && c.usage.totals.peak < SCRAPS;
+    let borrowed =
+        |c: &Candidate| is_import(proc, c.usage) && c.usage.totals.peak < BOOKKEEPING_BYTES;
     let elsewhere = case.most(|c| if borrowed(c) { 0 } else { c.launches });
     case.rule_out(|c| borrowed(c) && elsewhere >= c.launches.min(WORK));
     let bytes = case.most(|c| c.usage.totals.peak);
-    let large = |c: &Candidate| c.usage.totals.peak >= bytes / 4 && c.usage.totals.peak >= SCRAPS;
+    let large = |c: &Candidate| {
+        c.usage.totals.peak >= bytes / 4 && c.usage.totals.peak >= BOOKKEEPING_BYTES
+    };
     if case.most(|c| c.launches) < WORK {
         // A model that is being loaded onto many GPUs has a suspect context on each.
         let loaded = |c: &&Candidate| large(c) && c.suspect && !shared(c.gpu);
         let spread = case.candidates.iter().filter(loaded).count() > 1;
         case.rule_out(|c| c.suspect && (shared(c.gpu) || c.ordinal == 0 && !spread));
-        if case.most(|c| c.usage.churn) < WORK {
+        if case.most(|c| c.usage.loop_frees) < WORK {
             if case.most(|c| c.launches) >= 2 {
                 case.rule_out(|c| c.launches == 0 && (shared(c.gpu) || !large(c)));
             }
@@ -138,7 +186,7 @@ fn weigh_own(case: &mut Case, proc: &Proc, shared: impl Fn(GpuId) -> bool) {
         }
         // Where next to nothing is launched, the turns of an allocation loop stand for launches.
         for candidate in &mut case.candidates {
-            candidate.launches += candidate.usage.churn;
+            candidate.launches += candidate.usage.loop_frees;
         }
     }
     case.strong = true;
@@ -204,7 +252,7 @@ fn weigh_weak(case: &mut Case, peers_have_one_home: bool) {
     if case.candidates.len() == 1 || balanced && !peers_have_one_home {
         return;
     }
-    // `LOCAL_RANK` counts only where the process's latest deed agrees with it.
+    // `LOCAL_RANK` counts only where the process's latest work agrees with it.
     let latest = |c: &&Candidate| (c.usage.last_work.work(), c.usage.selected);
     let agrees = case
         .candidates
@@ -226,9 +274,8 @@ fn weigh_weak(case: &mut Case, peers_have_one_home: bool) {
     }
 }
 
-/// Sets `homes` and `standings` for one attempt.
-pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
-    let working = members.iter().filter(|&&id| !procs[id].workless);
+fn assign_attempt(procs: &mut [Proc], members: &[ProcId]) {
+    let working = members.iter().filter(|&&id| !procs[id].does_no_work);
     let mut cases: Vec<Case> = working
         .map(|&id| Case {
             id,
@@ -313,19 +360,17 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
         .collect();
     for &id in members {
         let proc = &mut procs[id];
-        if proc.workless {
+        if proc.does_no_work {
             let standing = |(ordinal, usage): (Ordinal, &Usage)| {
                 let exports = usage.totals.peak > 0 && imported_from.contains(&proc.gpus[&ordinal]);
                 let imports = !usage.is_present() || proc.trace.imports_in_context(usage);
                 let shares = usage.exports || exports || imports;
-                (
-                    ordinal,
-                    if shares {
-                        Standing::Import
-                    } else {
-                        Standing::Stray
-                    },
-                )
+                let standing = if shares {
+                    Standing::Import
+                } else {
+                    Standing::Stray
+                };
+                (ordinal, standing)
             };
             proc.standings = proc.trace.used().map(standing).collect();
         }
@@ -340,7 +385,7 @@ fn stores(proc: &Proc, homes: &[Ordinal]) -> Vec<Ordinal> {
         .filter(|c| homes.contains(&c.ordinal))
         .map(|c| c.usage.totals.peak)
         .max();
-    let large = at_home.unwrap_or(0).max(4 * SCRAPS) / 4;
+    let large = at_home.unwrap_or(0).max(4 * BOOKKEEPING_BYTES) / 4;
     let kept = all
         .iter()
         .filter(|c| c.ordinal != 0 && !c.suspect && c.usage.totals.peak >= large);
@@ -362,19 +407,16 @@ fn away(proc: &Proc, ordinal: Ordinal, usage: &Usage) -> Standing {
             .filter(|&(other, usage)| other != ordinal && usage.is_present())
             .map(|(_, usage)| usage)
     };
-    let earlier = |other: &&Usage| {
-        other
-            .opening
-            .as_ref()
-            .is_some_and(|first| first.t <= opening.t)
-    };
+    let earlier = |other: &&Usage| other.opened_at().is_some_and(|t| t <= opening.t);
     let holding = others()
         .filter(earlier)
         .filter(|other| other.allocations() > 0)
         .count();
-    let copying = opening_stack(proc, usage).is_some_and(|stack| stack.reading.copying);
+    let copying = proc
+        .opening_stack(usage)
+        .is_some_and(|stack| stack.traits.copying);
     let line = |usage: &Usage| {
-        opening_stack(proc, usage)
+        proc.opening_stack(usage)
             .map(|stack| &stack.python)
             .filter(|frames| !frames.is_empty())
     };

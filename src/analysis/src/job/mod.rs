@@ -1,36 +1,48 @@
-//! The model that the rules read: processes, their runs, their roles and their GPUs.
+//! The model that the detectors read: processes, their runs, their roles and their GPUs.
+//!
+//! It is built in four stages, each of which wraps the one before and only adds to it:
+//! `Traced` (what a trace says), `Member` (of a run), `Placed` (with a role) and [`Proc`] (with
+//! home GPUs).
 
-pub(crate) mod claim;
 mod gpus;
 mod homes;
 mod naming;
 mod process;
-mod redact;
+pub(crate) mod rank_env;
 mod roles;
 mod runs;
+mod scope;
 
-pub(crate) use gpus::{Card, GpuId, visible_entry, visible_list};
-pub(crate) use homes::opening_stack;
-pub(crate) use process::{Proc, ProcId};
-pub(crate) use runs::Plan;
+pub(crate) use gpus::{GpuId, PhysicalGpu, visible_entry, visible_list};
+pub(crate) use homes::Proc;
+pub(crate) use process::{ProcId, Traced};
+pub(crate) use runs::RunMembers;
+pub(crate) use scope::Scope;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Index;
+use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use gpuwatch_trace::variables::WORLD_SIZE;
 
-use crate::{Error, Input, Role, Site, SourceLine, Stack, Surroundings};
+use crate::fold::Redactor;
+use crate::{Error, Frame, Input, Role, Site, SourceLine, Stack, Surroundings, Trace};
+use roles::Placed;
+
+/// No job has more ranks; a larger `WORLD_SIZE` means something else.
+const LARGEST_WORLD: u32 = 1 << 20;
 
 type SourceKey<'a> = (Option<&'a str>, String, u32);
 
 /// Every traced process, with one run in view. The other runs' processes are its surroundings.
 pub(crate) struct Job<'a> {
     pub procs: Vec<Proc<'a>>,
-    pub gpus: Vec<Card>,
+    pub gpus: Vec<PhysicalGpu>,
     /// The newest first.
-    pub plans: Vec<Plan>,
-    /// The run in view: an index into `plans`.
+    pub runs: Vec<RunMembers>,
+    /// The run in view: an index into `runs`.
     pub run: usize,
     /// Its nodes, numbered in the order of their ranks.
     pub nodes: HashMap<usize, usize>,
@@ -53,138 +65,112 @@ impl<'a> Index<ProcId> for Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// Sorts the inputs into runs, and gives every process its role. No run is in view yet.
-    pub fn new(inputs: &[Input<'a>], surroundings: &'a dyn Surroundings) -> Self {
-        let mut procs = process::gather(inputs, surroundings.now_unix_us());
-        let plans = runs::split(&mut procs);
-        for plan in &plans {
-            plan.attempts
-                .iter()
-                .for_each(|attempt| roles::assign(&mut procs, attempt));
-            set_clock(&mut procs, &plan.members);
-        }
-        Self {
-            gpus: gpus::gather(&mut procs),
-            procs,
-            plans,
-            run: 0,
-            nodes: HashMap::default(),
-            listed: Vec::new(),
-            place_of: HashMap::default(),
-            listed_gpus: Vec::new(),
-            place_of_gpu: HashMap::default(),
-            surroundings,
-            sources: RefCell::default(),
-        }
-    }
+    /// `redacted` is only a place for copies of the traces, which must outlive the job.
+    pub fn new(
+        inputs: &[Input<'a>],
+        run: Option<&str>,
+        surroundings: &'a dyn Surroundings,
+        redacted: &'a OnceCell<Vec<Trace>>,
+    ) -> Result<Self, Error> {
+        let traced = process::gather(inputs, surroundings.now_unix_us());
+        let (gpus, ordinals) = gpus::identify(&traced);
+        let (members, mut runs) = runs::split(traced);
+        let placed = roles::assign(members, &runs);
+        let run = find_run(&placed, &runs, run)?;
+        let mut procs = homes::assign(placed, ordinals, &runs[run]);
 
-    /// The run with that id, or with the only id that starts so. The default is the newest.
-    pub fn find_run(&self, asked: Option<&str>) -> Result<usize, Error> {
-        if self.plans.is_empty() {
-            return Err(Error::NoTraces);
-        }
-        let Some(asked) = asked else {
-            // A process that only asked whether CUDA is there is not the job.
-            let tried = |proc: &Proc| {
-                !proc.trace.gpus.is_empty()
-                    || !proc.trace.events.is_empty()
-                    || !proc.trace.host.forks.is_empty()
-                    || proc.trace.pinned_peak > 0
-                    || matches!(proc.role, Role::Rank | Role::Launcher)
-            };
-            let is_job = |plan: &Plan| plan.members.iter().any(|&id| tried(&self[id]));
-            return Ok(self.plans.iter().position(is_job).unwrap_or(0));
-        };
-        let starting =
-            || (0..self.plans.len()).filter(|&run| self.plans[run].id.starts_with(asked));
-        let exact = self.plans.iter().position(|plan| plan.id == asked);
-        exact
-            .or(starting().next().filter(|_| starting().count() == 1))
-            .ok_or_else(|| {
-                let known = self.plans.iter().map(|plan| plan.id.clone()).collect();
-                Error::NoSuchRun {
-                    asked: asked.to_owned(),
-                    known,
-                }
-            })
-    }
-
-    /// Puts a run in view.
-    pub fn view(&mut self, run: usize) {
-        self.run = run;
-        for attempt in &self.plans[run].attempts {
-            homes::assign(&mut self.procs, attempt);
-        }
-        let procs = &self.procs;
-        self.listed = self.plans[run].members.clone();
-        self.listed.sort_by_key(|&id| {
+        let mut listed = runs[run].members.clone();
+        listed.sort_by_key(|&id| {
             let proc = &procs[id];
-            let last = self.plans[run].attempts.len() - 1;
+            let attempt = proc.attempt.unwrap_or(runs[run].attempts.len() - 1);
             (
-                proc.attempt.unwrap_or(last),
+                attempt,
                 !proc.is_worker(),
                 proc.serves,
                 proc.node,
                 proc.pid(),
             )
         });
-        self.place_of = self.listed.iter().copied().zip(0..).collect();
-        let mut seen = BTreeMap::new();
-        for &id in &self.listed {
-            let next = self.nodes.len();
-            self.nodes.entry(procs[id].node).or_insert(next);
+        let (mut nodes, mut seen) = (HashMap::default(), BTreeMap::new());
+        for &id in &listed {
+            process::number(&mut nodes, procs[id].node);
             for (ordinal, &gpu) in &procs[id].gpus {
                 let used = procs[id].standings.contains_key(ordinal);
-                let witness = seen.entry(gpu).or_insert((id, used));
-                if used && !witness.1 {
-                    *witness = (id, used);
+                let seen_by = seen.entry(gpu).or_insert((id, used));
+                if used && !seen_by.1 {
+                    *seen_by = (id, used);
                 }
             }
         }
-        self.listed_gpus = seen.into_iter().map(|(gpu, (id, _))| (gpu, id)).collect();
-        self.listed_gpus.sort_by_key(|&(gpu, id)| {
-            let label = &self.gpus[gpu].label;
-            (self.nodes[&procs[id].node], label.len(), label)
+        let mut listed_gpus = Vec::from_iter(seen.into_iter().map(|(gpu, (id, _))| (gpu, id)));
+        listed_gpus.sort_by_key(|&(gpu, id)| {
+            let label = &gpus[gpu].label;
+            (nodes[&procs[id].node], label.len(), label)
         });
-        self.place_of_gpu = self
-            .listed_gpus
-            .iter()
-            .map(|&(gpu, _)| gpu)
-            .zip(0..)
-            .collect();
+        if surroundings.redacts() {
+            redact(&mut procs, &mut runs, &listed, redacted);
+        }
+        Ok(Self {
+            place_of: listed.iter().copied().zip(0..).collect(),
+            place_of_gpu: listed_gpus.iter().map(|&(gpu, _)| gpu).zip(0..).collect(),
+            procs,
+            gpus,
+            runs,
+            run,
+            nodes,
+            listed,
+            listed_gpus,
+            surroundings,
+            sources: RefCell::default(),
+        })
     }
 
-    pub fn plan(&self) -> &Plan {
-        &self.plans[self.run]
+    /// The attempts of the run in view, the oldest first.
+    pub fn attempts(&self) -> impl DoubleEndedIterator<Item = Scope<'_, 'a>> + ExactSizeIterator {
+        let all = self.runs[self.run].attempts.iter().enumerate();
+        all.map(|(attempt, members)| Scope {
+            job: self,
+            attempt,
+            members,
+        })
     }
 
     /// How many ranks an attempt's launcher announced.
     pub fn world_size(&self, members: &[ProcId]) -> Option<u32> {
-        let ranks = members
-            .iter()
-            .map(|&id| &self[id])
-            .filter(|proc| proc.role == Role::Rank);
+        let procs = members.iter().map(|&id| &self[id]);
+        let ranks = procs.filter(|proc| proc.role == Role::Rank);
         // Under `mp.spawn` a scheduler's task count is that of the parents.
         let stated = |proc: &Proc| {
-            let claim = proc.claim?;
+            let env = proc.rank_env?;
             let own =
-                proc.trace.spawn_index.is_none() || claim.rank.is_none() || claim.rank == proc.rank;
-            claim.world.filter(|_| own)
+                proc.trace.spawn_index.is_none() || env.rank.is_none() || env.rank == proc.rank;
+            env.world.filter(|_| own)
         };
+        let plain = |proc: &Proc| proc.trace.number(&[WORLD_SIZE]);
         let world = ranks.clone().filter_map(stated).max();
-        let world = world.or_else(|| {
-            ranks
-                .clone()
-                .find_map(|p| p.trace.var("WORLD_SIZE")?.parse().ok())
-        });
+        let world = world.or_else(|| ranks.clone().find_map(plain));
         world.filter(|&world| ranks.clone().all(|proc| proc.rank < Some(world)))
     }
 
-    /// The user's line in a stack of that process, with its source text if that is at hand.
-    pub fn site(&self, id: ProcId, stack: Option<&std::sync::Arc<Stack>>) -> Option<Site> {
+    /// The announced ranks of an attempt that left no trace.
+    pub fn missing_ranks(&self, members: &[ProcId]) -> Vec<u32> {
+        let world = self
+            .world_size(members)
+            .filter(|&size| size <= LARGEST_WORLD);
+        let present: HashSet<u32> = members.iter().filter_map(|&id| self[id].serves).collect();
+        Vec::from_iter((0..world.unwrap_or(0)).filter(|rank| !present.contains(rank)))
+    }
+
+    /// The user's line in a stack of that process.
+    pub fn site(&self, id: ProcId, stack: Option<&Arc<Stack>>) -> Option<Site> {
+        Some(self.site_of(id, stack?.user_frame()?))
+    }
+
+    /// A frame of that process as a place in the code, with its source text if that is at hand.
+    pub fn site_of(&self, id: ProcId, frame: &Frame) -> Site {
         let header = &self[id].trace.header;
         let cwd = header.cwd.as_deref();
-        let mut site = stack?.site()?.seen_from(cwd);
+        let mut site = frame.site().seen_from(cwd);
         if let Some(line) = site.line.filter(|_| !self.surroundings.redacts()) {
             let mut sources = self.sources.borrow_mut();
             let found = (sources.entry((cwd, site.file.clone(), line)))
@@ -194,23 +180,56 @@ impl<'a> Job<'a> {
                 site.source_changed = found.modified_unix_us > Some(header.unix_us);
             }
         }
-        Some(site)
+        site
     }
 }
 
-/// Puts a run's processes on one clock: exactly within a machine, by wall clocks between them.
-fn set_clock(procs: &mut [Proc], members: &[ProcId]) {
-    let mut starts: HashMap<usize, (u64, u64)> = HashMap::default();
-    for proc in members.iter().map(|&id| &procs[id]) {
-        let own = (proc.first(), proc.trace.header.unix_us);
-        starts
-            .entry(proc.machine)
-            .and_modify(|start| *start = own.min(*start))
-            .or_insert(own);
+/// The run with that id, or with the only id that starts so. The default is the newest.
+fn find_run(procs: &[Placed], runs: &[RunMembers], asked: Option<&str>) -> Result<usize, Error> {
+    if runs.is_empty() {
+        return Err(Error::NoTraces);
     }
-    let earliest = starts.values().map(|start| start.1).min().unwrap_or(0);
-    for &id in members {
-        let (boot_us, unix_us) = starts[&procs[id].machine];
-        procs[id].offset_us = procs[id].first() - boot_us + (unix_us - earliest);
+    let Some(asked) = asked else {
+        // A process that only asked whether CUDA is there is not the job.
+        let tried = |proc: &Placed| {
+            !proc.trace.gpus.is_empty()
+                || !proc.trace.events.is_empty()
+                || !proc.trace.host.forks.is_empty()
+                || proc.trace.pinned_peak > 0
+                || matches!(proc.role, Role::Rank | Role::Launcher)
+        };
+        let is_job = |run: &RunMembers| run.members.iter().any(|&id| tried(&procs[id]));
+        return Ok(runs.iter().position(is_job).unwrap_or(0));
+    };
+    let starting = || (0..runs.len()).filter(|&run| runs[run].id.starts_with(asked));
+    let exact = runs.iter().position(|run| run.id == asked);
+    let found = exact.or(starting().next().filter(|_| starting().count() == 1));
+    found.ok_or_else(|| Error::NoSuchRun {
+        asked: asked.to_owned(),
+        known: runs.iter().map(|run| run.id.clone()).collect(),
+    })
+}
+
+/// Puts redacted copies in the place of the traces. Hosts are numbered in the order of `listed`.
+fn redact<'a>(
+    procs: &mut [Proc<'a>],
+    runs: &mut [RunMembers],
+    listed: &[ProcId],
+    copies: &'a OnceCell<Vec<Trace>>,
+) {
+    let ids = listed.iter().copied().chain(0..procs.len());
+    let mut redactor = Redactor::new(ids.map(|id| procs[id].trace));
+    let copies = copies.get_or_init(|| {
+        procs
+            .iter()
+            .map(|proc| redactor.trace(proc.trace))
+            .collect()
+    });
+    for (proc, copy) in procs.iter_mut().zip(copies) {
+        proc.placed.member.traced.trace = copy;
+    }
+    // The user or the launcher may have named a run. A trace's id is random.
+    for run in runs {
+        run.id = runs::trace_id(run.members.iter().map(|&id| &copies[id]));
     }
 }

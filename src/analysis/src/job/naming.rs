@@ -4,16 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{GpuId, Job, ProcId};
 use crate::Role;
-use crate::words::{count, grouped, numbered, ranges, some_of};
+use crate::words::{MOST_RANGES, count, distinct, grouped, numbered, ranges, some_of, spans};
 
 impl Job<'_> {
     pub fn host(&self, id: ProcId) -> &str {
-        self[id]
-            .trace
-            .header
-            .host
-            .as_deref()
-            .unwrap_or("an unnamed node")
+        let host = self[id].trace.header.host.as_deref();
+        host.unwrap_or("an unnamed node")
     }
 
     /// " on node1" if the run has several nodes, else nothing.
@@ -75,17 +71,15 @@ impl Job<'_> {
         some_of(&by_role.into_iter().map(part).collect::<Vec<_>>(), 5)
     }
 
-    fn pids(&self, ids: &[ProcId]) -> String {
-        some_of(
-            &ids.iter()
-                .map(|&id| self[id].pid().to_string())
-                .collect::<Vec<_>>(),
-            4,
-        )
+    /// Such as "4250, 4251 and 4252".
+    pub fn pids(&self, ids: &[ProcId]) -> String {
+        let pids = ids.iter().map(|&id| self[id].pid().to_string());
+        some_of(&Vec::from_iter(pids), 4)
     }
 
     fn ranks(&self, ids: &[ProcId]) -> String {
-        let plain = numbered("rank", ids.iter().filter_map(|&id| self[id].rank));
+        let ranks = distinct(ids.iter().filter_map(|&id| self[id].rank));
+        let pieces = spans(&ranks).len();
         let mut by_node: BTreeMap<usize, BTreeSet<Option<u32>>> = BTreeMap::new();
         for &id in ids {
             by_node
@@ -98,7 +92,7 @@ impl Job<'_> {
             .next()
             .filter(|first| locals.all(|other| other == *first));
         let first = first.and_then(|first| first.iter().copied().collect::<Option<Vec<u32>>>());
-        match first.filter(|_| by_node.len() > 2 && plain.contains(',')) {
+        match first.filter(|_| by_node.len() > 2 && pieces > 1) {
             Some(locals) if by_node.len() == self.nodes.len() => {
                 format!("{} of every node", numbered("rank", locals))
             }
@@ -107,14 +101,11 @@ impl Job<'_> {
                 numbered("rank", locals),
                 count(by_node.len(), "node")
             ),
-            None if plain.ends_with("more") => {
-                format!("{} ranks ({}, …)", grouped(ids.len() as u64), {
-                    let mut ranks: Vec<u32> = ids.iter().filter_map(|&id| self[id].rank).collect();
-                    ranks.sort_unstable();
-                    ranges(ranks.into_iter().take(8))
-                })
+            None if pieces > MOST_RANGES => {
+                let some = ranges(ranks.into_iter().take(8));
+                format!("{} ranks ({some}, …)", grouped(ids.len() as u64))
             }
-            None => plain,
+            None => numbered("rank", ranks),
         }
     }
 
@@ -130,18 +121,18 @@ impl Job<'_> {
     /// Such as "GPUs 1-3" or "GPU 0 of every node".
     pub fn gpu_names(&self, gpus: impl IntoIterator<Item = GpuId>) -> String {
         let gpus: BTreeSet<GpuId> = gpus.into_iter().collect();
-        let mut by_node: BTreeMap<usize, (ProcId, BTreeSet<&str>)> = BTreeMap::new();
+        let mut by_node: BTreeMap<usize, (ProcId, BTreeMap<&str, Option<u32>>)> = BTreeMap::new();
         for &gpu in &gpus {
             let Some(&place) = self.place_of_gpu.get(&gpu) else {
                 continue;
             };
-            let witness = self.listed_gpus[place].1;
+            let seen_by = self.listed_gpus[place].1;
             let entry = by_node
-                .entry(self[witness].node)
-                .or_insert((witness, BTreeSet::new()));
-            entry.1.insert(&self.gpus[gpu].label);
+                .entry(self[seen_by].node)
+                .or_insert((seen_by, BTreeMap::new()));
+            entry.1.insert(&self.gpus[gpu].label, self.gpus[gpu].number);
         }
-        let Some((witness, labels)) = by_node.values().next() else {
+        let Some((seen_by, labels)) = by_node.values().next() else {
             return count(gpus.len(), "GPU");
         };
         if by_node.values().any(|(_, other)| other != labels) {
@@ -151,16 +142,13 @@ impl Job<'_> {
                 count(by_node.len(), "node")
             );
         }
-        let numbers = labels
-            .iter()
-            .map(|label| label.strip_prefix("GPU ")?.parse().ok());
-        let names = match numbers.collect::<Option<Vec<u32>>>() {
+        let names = match labels.values().copied().collect::<Option<Vec<u32>>>() {
             Some(numbers) => numbered("GPU", numbers),
-            None => some_of(&Vec::from_iter(labels), 3),
+            None => some_of(&Vec::from_iter(labels.keys()), 3),
         };
         match by_node.len() {
             _ if self.nodes.len() == 1 => names,
-            1 => format!("{names} of {}", self.host(*witness)),
+            1 => format!("{names} of {}", self.host(*seen_by)),
             all if all == self.nodes.len() => format!("{names} of every node"),
             some => format!("{names} of {}", count(some, "node")),
         }

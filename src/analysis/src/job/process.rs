@@ -1,19 +1,21 @@
 //! Processes: where each ran, who its parent is, and how it ended.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpuwatch_trace::{Child, ExitWay, Gap, Ordinal};
+use gpuwatch_trace::settings::HEARTBEAT_MS;
+use gpuwatch_trace::{Child, ExitWay, Gap};
 
-use super::claim::Claim;
+use super::rank_env::{RankEnv, run_name};
+use crate::fold::Usage;
 use crate::words::SECOND;
-use crate::{End, Input, Observed, Role, Standing, Trace};
+use crate::{End, Input, Observed, Stack, Trace};
 
 /// An index into [`super::Job::procs`].
 pub(crate) type ProcId = usize;
 
-/// A process of any run.
-pub(crate) struct Proc<'a> {
+/// A process of any run, as its own trace and its parent's show it.
+pub(crate) struct Traced<'a> {
     pub trace: &'a Trace,
     pub observed: Observed,
     /// Numbers boots. Processes of one machine share a clock and its GPUs.
@@ -22,33 +24,13 @@ pub(crate) struct Proc<'a> {
     pub node: usize,
     /// Its nearest ancestor with a trace, or the program that it was before `exec`.
     pub parent: Option<ProcId>,
-    pub claim: Option<Claim>,
+    pub rank_env: Option<RankEnv>,
     pub end: End,
     /// What its parent collected.
     pub wait: Option<&'a Child>,
-    pub run: usize,
-    /// Counts from 0; `None` for a process that spans its run's attempts.
-    pub attempt: Option<usize>,
-    /// Whether its rank, if any, is only inherited from a traced ancestor.
-    pub follower: bool,
-    pub role: Role,
-    pub rank: Option<u32>,
-    pub local_rank: Option<u32>,
-    pub rank_inferred: bool,
-    /// The rank that it is or serves.
-    pub serves: Option<u32>,
-    /// Whether it does no GPU work to speak of, though it is no rank.
-    pub workless: bool,
-    /// `None` if the evidence cannot tell.
-    pub homes: Option<Vec<Ordinal>>,
-    pub standings: BTreeMap<Ordinal, Standing>,
-    /// Its ordinals, as indices into the job's GPUs.
-    pub gpus: BTreeMap<Ordinal, usize>,
-    /// Its first line, on its run's clock.
-    pub offset_us: u64,
 }
 
-impl Proc<'_> {
+impl<'a> Traced<'a> {
     pub fn pid(&self) -> u32 {
         self.trace.header.pid
     }
@@ -97,12 +79,8 @@ impl Proc<'_> {
     }
 
     pub fn heartbeat_us(&self) -> u64 {
-        self.trace
-            .header
-            .heartbeat_ms
-            .unwrap_or(5000)
-            .min(3_600_000)
-            * 1000
+        let stated = self.trace.header.heartbeat_ms;
+        stated.unwrap_or(HEARTBEAT_MS).min(3_600_000) * 1000
     }
 
     pub fn has_context(&self) -> bool {
@@ -116,10 +94,6 @@ impl Proc<'_> {
 
     pub fn launches(&self) -> u64 {
         self.trace.progress.launches
-    }
-
-    pub fn is_worker(&self) -> bool {
-        matches!(self.role, Role::Rank | Role::Main)
     }
 
     pub fn status(&self) -> Option<i32> {
@@ -150,34 +124,35 @@ impl Proc<'_> {
 
     /// For how long it had done nothing on a GPU at its last line, if the recorder saw it idle.
     pub fn idle_us(&self) -> Option<u64> {
-        let idle = self
-            .trace
-            .idle
-            .as_ref()
-            .filter(|_| self.end != End::Exited)?;
-        let unwritten = self
-            .observed
-            .file_age_us
-            .filter(|_| self.end == End::Running);
-        let now = self.trace.progress.t + unwritten.unwrap_or(0).min(self.heartbeat_us());
-        Some(now.saturating_sub(idle.since))
+        let idle = (self.trace.idle.as_ref()).filter(|_| self.end != End::Exited)?;
+        Some((self.trace.progress.t + self.unwritten_us()).saturating_sub(idle.since))
     }
 
-    pub fn standing(&self, ordinal: Ordinal) -> Standing {
-        self.standings
-            .get(&ordinal)
-            .copied()
-            .unwrap_or(Standing::Unknown)
+    /// The time since a live process's last line. One that waits writes only now and then.
+    pub fn unwritten_us(&self) -> u64 {
+        let age = (self.observed.file_age_us).filter(|_| self.end == End::Running);
+        age.unwrap_or(0).min(self.heartbeat_us())
+    }
+
+    /// Whether it was alive at some moment when `other`, of the same machine, was.
+    pub fn overlaps(&self, other: &Traced) -> bool {
+        self.first() <= other.last_known() && other.first() <= self.last_known()
+    }
+
+    /// The stack that opened its first context on a GPU.
+    pub fn opening_stack(&self, usage: &Usage) -> Option<&'a Arc<Stack>> {
+        self.trace.stack(usage.opening.as_ref()?.site)
     }
 }
 
-fn number<K: std::hash::Hash + Eq>(numbers: &mut HashMap<K, usize>, key: K) -> usize {
+/// A key's number, counting from 0 in the order of first sight.
+pub(super) fn number<K: std::hash::Hash + Eq>(numbers: &mut HashMap<K, usize>, key: K) -> usize {
     let next = numbers.len();
     *numbers.entry(key).or_insert(next)
 }
 
 /// The processes of the inputs, by machine and in the order of their first lines.
-pub(super) fn gather<'a>(inputs: &[Input<'a>], now_unix_us: u64) -> Vec<Proc<'a>> {
+pub(super) fn gather<'a>(inputs: &[Input<'a>], now_unix_us: u64) -> Vec<Traced<'a>> {
     let machine_of = |trace: &'a Trace| {
         trace
             .header
@@ -196,31 +171,18 @@ pub(super) fn gather<'a>(inputs: &[Input<'a>], now_unix_us: u64) -> Vec<Proc<'a>
         )
     });
     let (mut machines, mut nodes) = (HashMap::default(), HashMap::default());
-    let mut procs: Vec<Proc> = (inputs.iter())
+    let mut procs: Vec<Traced> = (inputs.iter())
         .map(|&Input { trace, observed }| {
             let machine = number(&mut machines, machine_of(trace));
-            Proc {
+            Traced {
                 trace,
                 observed,
                 machine,
                 node: number(&mut nodes, (machine, &trace.header.host)),
                 parent: None,
-                claim: Claim::of(trace),
+                rank_env: RankEnv::of(trace),
                 end: End::Unknown,
                 wait: None,
-                run: 0,
-                attempt: None,
-                follower: false,
-                role: Role::Helper,
-                rank: None,
-                local_rank: None,
-                rank_inferred: false,
-                serves: None,
-                workless: false,
-                homes: Some(Vec::new()),
-                standings: BTreeMap::new(),
-                gpus: BTreeMap::new(),
-                offset_us: 0,
             }
         })
         .collect();
@@ -235,8 +197,8 @@ pub(super) fn gather<'a>(inputs: &[Input<'a>], now_unix_us: u64) -> Vec<Proc<'a>
     procs
 }
 
-fn link_parents(procs: &mut [Proc]) {
-    let key = |proc: &Proc, pid, ticks| (proc.machine, proc.trace.header.pid_ns, pid, ticks);
+fn link_parents(procs: &mut [Traced]) {
+    let key = |proc: &Traced, pid, ticks| (proc.machine, proc.trace.header.pid_ns, pid, ticks);
     let mut known = HashMap::default();
     let mut before_exec = vec![None; procs.len()];
     for (id, proc) in procs.iter().enumerate() {
@@ -269,11 +231,16 @@ fn link_parents(procs: &mut [Proc]) {
                 same_pids && child.pid == header.pid && at >= proc.first()
             })
         });
-        (procs[id].parent, procs[id].wait) = (parent, wait);
+        // A parent that the user gave another run's name only started this run.
+        let same_run = |&parent: &ProcId| {
+            let names = run_name(proc.trace).zip(run_name(procs[parent].trace));
+            names.is_none_or(|(own, parents)| own == parents)
+        };
+        (procs[id].parent, procs[id].wait) = (parent.filter(same_run), wait);
     }
 }
 
-fn end_of(proc: &Proc, machine_latest: u64, now_unix_us: u64) -> End {
+fn end_of(proc: &Traced, machine_latest: u64, now_unix_us: u64) -> End {
     let (trace, observed) = (proc.trace, proc.observed);
     if trace.exit.is_some() || proc.wait.is_some_and(|child| child.status.is_some()) {
         return End::Exited;
@@ -294,13 +261,13 @@ fn end_of(proc: &Proc, machine_latest: u64, now_unix_us: u64) -> End {
         return End::Unknown;
     }
     // Silence must show on two clocks, as a file system and a node can each be wrong about the time.
-    let patience = (6 * proc.heartbeat_us()).max(30 * SECOND);
+    let silence = (6 * proc.heartbeat_us()).max(30 * SECOND);
     let by_own_clock = now_unix_us.saturating_sub(trace.header.unix_us + trace.progress.t);
-    let by_file = observed.file_age_us.map(|age| age > patience);
-    match (by_file, by_own_clock > patience) {
-        _ if machine_latest > proc.last() + 2 * patience => End::Killed,
+    let by_file = observed.file_age_us.map(|age| age > silence);
+    match (by_file, by_own_clock > silence) {
+        _ if machine_latest > proc.last() + 2 * silence => End::Killed,
         (Some(true), true) => End::Killed,
-        (Some(true), false) if observed.file_age_us > Some(20 * patience) => End::Killed,
+        (Some(true), false) if observed.file_age_us > Some(20 * silence) => End::Killed,
         (Some(false), false) => End::Running,
         _ => End::Unknown,
     }

@@ -4,45 +4,89 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 
-use super::claim::{Source, launcher_in, title_numbers};
-use super::{Proc, ProcId};
+use super::process::ProcId;
+use super::rank_env::Source;
+use super::runs::{Member, RunMembers};
 use crate::Role;
+use crate::frameworks::launchers::{Launcher, title_numbers};
+use crate::frameworks::pytorch::LOADER_WORKER;
 
 /// Up to this many allocations and launches can be a library's set-up, not work.
 const SET_UP: u64 = 16;
 /// Kernels that run beside this much memory are work, however few.
 const SET_UP_BYTES: u64 = 128 * crate::words::MIB;
 
-fn is_loader_worker(proc: &Proc) -> bool {
-    proc.trace.header.name.as_deref() == Some("pt_data_worker")
-        || proc.trace.stacks().any(|stack| stack.reading.loader_worker)
+/// A member of a run, with its part in the job.
+#[derive(derive_more::Deref)]
+pub(crate) struct Placed<'a> {
+    #[deref]
+    pub(super) member: Member<'a>,
+    pub role: Role,
+    pub rank: Option<u32>,
+    pub local_rank: Option<u32>,
+    pub rank_inferred: bool,
+    /// The rank that it is or serves.
+    pub serves: Option<u32>,
+    /// Whether it does no GPU work to speak of, though it is no rank.
+    pub does_no_work: bool,
+}
+
+impl Placed<'_> {
+    /// Whether it is a rank, or the main process of a job without ranks.
+    pub fn is_worker(&self) -> bool {
+        matches!(self.role, Role::Rank | Role::Main)
+    }
+
+    fn runs_launcher(&self) -> bool {
+        Launcher::run_by(&self.trace.header.command).is_some()
+    }
+}
+
+/// Gives the processes of every run their roles.
+pub(super) fn assign<'a>(members: Vec<Member<'a>>, runs: &[RunMembers]) -> Vec<Placed<'a>> {
+    let helper = |member| Placed {
+        member,
+        role: Role::Helper,
+        rank: None,
+        local_rank: None,
+        rank_inferred: false,
+        serves: None,
+        does_no_work: false,
+    };
+    let mut procs: Vec<Placed> = members.into_iter().map(helper).collect();
+    for attempt in runs.iter().flat_map(|run| &run.attempts) {
+        assign_attempt(&mut procs, attempt);
+    }
+    procs
+}
+
+fn is_loader_worker(proc: &Placed) -> bool {
+    proc.trace.header.name.as_deref() == Some(LOADER_WORKER)
+        || proc.trace.stacks().any(|stack| stack.traits.loader_worker)
 }
 
 /// A place in the job: the rank, the local rank, and whether the rank is inferred.
-type Seat = (u32, Option<u32>, bool);
+type RankSlot = (u32, Option<u32>, bool);
 
-/// The seats that processes claim. Several may claim one.
-fn claimed_seats(procs: &[Proc], members: &[ProcId]) -> BTreeMap<ProcId, Seat> {
+/// The slots that processes state. Several may state one.
+fn stated_slots(procs: &[Placed], members: &[ProcId]) -> BTreeMap<ProcId, RankSlot> {
     let leaders = || {
         members
             .iter()
             .map(|&id| &procs[id])
-            .filter(|p| p.attempt.is_some() && !p.follower)
+            .filter(|p| p.attempt.is_some() && !p.inherits_rank)
     };
     // `RANK` is the node's number, not the process's, where spawned siblings share it.
     let mut stated = HashSet::default();
     let mut spawned = leaders().filter(|proc| proc.trace.spawn_index.is_some());
-    let shared = spawned.any(|proc| {
-        proc.claim
-            .is_some_and(|claim| !stated.insert(claim.place()))
-    });
-    let by_spawn = |proc: &Proc| {
+    let shared = spawned.any(|proc| proc.rank_env.is_some_and(|env| !stated.insert(env.place())));
+    let by_spawn = |proc: &Placed| {
         let own = proc
-            .claim
-            .is_some_and(|claim| matches!(claim.source, Source::Rank | Source::LocalRank));
+            .rank_env
+            .is_some_and(|env| matches!(env.source, Source::Rank | Source::LocalRank));
         proc.trace.spawn_index.filter(|_| shared || !own)
     };
-    let local = |proc: &Proc| by_spawn(proc).or_else(|| proc.claim?.local);
+    let local = |proc: &Placed| by_spawn(proc).or_else(|| proc.rank_env?.local);
     let per_node = leaders()
         .filter_map(local)
         .max()
@@ -51,14 +95,16 @@ fn claimed_seats(procs: &[Proc], members: &[ProcId]) -> BTreeMap<ProcId, Seat> {
     let nodes: BTreeSet<_> = (leaders())
         .map(|p| {
             (
-                p.claim.filter(|_| by_spawn(p).is_some()).map(|c| c.place()),
+                p.rank_env
+                    .filter(|_| by_spawn(p).is_some())
+                    .map(|c| c.place()),
                 &p.trace.header.host,
                 p.node,
             )
         })
         .collect();
     let order: HashMap<usize, u32> = nodes.iter().map(|node| node.2).zip(0..).collect();
-    let by_node = |proc: &Proc, stated: Option<u32>, local: u32| {
+    let by_node = |proc: &Placed, stated: Option<u32>, local: u32| {
         let node = stated.or(order.get(&proc.node).copied()).unwrap_or(0);
         let inferred = stated.is_none() && order.len() > 1;
         (
@@ -67,58 +113,53 @@ fn claimed_seats(procs: &[Proc], members: &[ProcId]) -> BTreeMap<ProcId, Seat> {
             inferred,
         )
     };
-    let seat = |proc: &Proc| match (by_spawn(proc), proc.claim) {
+    let slot = |proc: &Placed| match (by_spawn(proc), proc.rank_env) {
         (Some(index), _) => Some(by_node(proc, None, index)),
-        (None, Some(claim)) => match claim.rank {
-            Some(rank) => Some((rank, claim.local, false)),
-            None => Some(by_node(proc, claim.node, claim.local?)),
+        (None, Some(env)) => match env.rank {
+            Some(rank) => Some((rank, env.local, false)),
+            None => Some(by_node(proc, env.node, env.local?)),
         },
         (None, None) => None,
     };
-    let mut seats = BTreeMap::new();
+    let mut slots = BTreeMap::new();
     for &id in members.iter().filter(|&&id| procs[id].attempt.is_some()) {
         let mut line = std::iter::successors(Some(&procs[id]), |proc| Some(&procs[proc.parent?]));
         let leader = line
-            .find(|proc| !proc.follower)
-            .filter(|_| procs[id].claim.is_some() || !procs[id].follower);
-        seats.extend(leader.and_then(seat).map(|seat| (id, seat)));
+            .find(|proc| !proc.inherits_rank)
+            .filter(|_| procs[id].rank_env.is_some() || !procs[id].inherits_rank);
+        slots.extend(leader.and_then(slot).map(|slot| (id, slot)));
     }
     // Under Lightning, a node's first rank starts the others.
-    let taken: HashSet<u32> = seats.values().map(|seat| seat.0).collect();
+    let taken: HashSet<u32> = slots.values().map(|slot| slot.0).collect();
     for child in leaders().filter(|proc| by_spawn(proc).is_none()) {
-        let (Some(parent), Some(claim)) = (child.parent, child.claim) else {
+        let (Some(parent), Some(env)) = (child.parent, child.rank_env) else {
             continue;
         };
-        let first = match procs[parent].claim.filter(|own| own.source == claim.source) {
-            Some(_) => seat(&procs[parent]),
-            None => seat(child).and_then(|(rank, local, inferred)| {
+        let first = match procs[parent]
+            .rank_env
+            .filter(|own| own.source == env.source)
+        {
+            Some(_) => slot(&procs[parent]),
+            None => slot(child).and_then(|(rank, local, inferred)| {
                 Some((rank.checked_sub(local?)?, Some(0), inferred))
             }),
         };
-        let is_launcher = launcher_in(&procs[parent].trace.header.command).is_some();
+        let is_launcher = procs[parent].runs_launcher();
         if procs[parent].has_context() && !is_launcher {
-            seats.extend(
+            slots.extend(
                 first
-                    .filter(|seat| !taken.contains(&seat.0))
-                    .map(|seat| (parent, seat)),
+                    .filter(|slot| !taken.contains(&slot.0))
+                    .map(|slot| (parent, slot)),
             );
         }
     }
-    seats
+    slots
 }
 
-/// Sets `role`, the ranks, `serves` and `workless` for one attempt.
-pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
-    let busiest = members
-        .iter()
-        .map(|&id| procs[id].activity())
-        .max()
-        .unwrap_or(0);
-    let most_launches = members
-        .iter()
-        .map(|&id| procs[id].launches())
-        .max()
-        .unwrap_or(0);
+fn assign_attempt(procs: &mut [Placed], members: &[ProcId]) {
+    let all = || members.iter().map(|&id| &procs[id]);
+    let busiest = all().map(|proc| proc.activity()).max().unwrap_or(0);
+    let most_launches = all().map(|proc| proc.launches()).max().unwrap_or(0);
     for &id in members {
         let proc = &mut procs[id];
         let loader = is_loader_worker(proc);
@@ -135,40 +176,38 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
         } else {
             Role::Helper
         };
-        proc.workless = slight && busiest > 0 || loader && few_launches;
+        proc.does_no_work = slight && busiest > 0 || loader && few_launches;
     }
-    let mut rivals: BTreeMap<u32, Vec<(ProcId, Seat)>> = BTreeMap::new();
-    for (id, seat) in claimed_seats(procs, members) {
-        procs[id].serves = Some(seat.0);
-        if procs[id].role != Role::LoaderWorker
-            && launcher_in(&procs[id].trace.header.command).is_none()
-        {
-            rivals.entry(seat.0).or_default().push((id, seat));
+    let mut contenders: BTreeMap<u32, Vec<(ProcId, RankSlot)>> = BTreeMap::new();
+    for (id, slot) in stated_slots(procs, members) {
+        procs[id].serves = Some(slot.0);
+        if procs[id].role != Role::LoaderWorker && !procs[id].runs_launcher() {
+            contenders.entry(slot.0).or_default().push((id, slot));
         }
     }
-    if share_a_task(procs, members, &rivals) {
-        rivals.clear();
+    if share_a_task(procs, members, &contenders) {
+        contenders.clear();
         members.iter().for_each(|&id| procs[id].serves = None);
     }
-    let mut seated: Vec<(ProcId, Seat)> = (rivals.into_values())
-        .filter_map(|rivals| {
-            rivals.into_iter().max_by_key(|&(id, _)| {
+    let mut ranked: Vec<(ProcId, RankSlot)> = (contenders.into_values())
+        .filter_map(|contenders| {
+            contenders.into_iter().max_by_key(|&(id, _)| {
                 let proc = &procs[id];
                 (
                     proc.activity() > 0,
                     proc.has_context(),
-                    !proc.follower,
+                    !proc.inherits_rank,
                     proc.activity(),
                 )
             })
         })
         .collect();
     let mut main = None;
-    if seated.is_empty() {
-        match unclaimed_workers(procs, members).as_slice() {
+    if ranked.is_empty() {
+        match workers_without_ranks(procs, members).as_slice() {
             [only] => main = Some(*only),
             several => {
-                seated = several
+                ranked = several
                     .iter()
                     .zip(0..)
                     .map(|(&id, rank)| (id, (rank, None, true)))
@@ -176,15 +215,15 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
             }
         }
     }
-    for &(id, (rank, local, inferred)) in &seated {
+    for &(id, (rank, local, inferred)) in &ranked {
         let proc = &mut procs[id];
         (proc.role, proc.rank, proc.serves) = (Role::Rank, Some(rank), Some(rank));
-        (proc.local_rank, proc.rank_inferred, proc.workless) = (local, inferred, false);
+        (proc.local_rank, proc.rank_inferred, proc.does_no_work) = (local, inferred, false);
     }
     if let Some(id) = main {
-        (procs[id].role, procs[id].workless) = (Role::Main, false);
+        (procs[id].role, procs[id].does_no_work) = (Role::Main, false);
     }
-    for id in seated.iter().map(|&(id, _)| id).chain(main) {
+    for id in ranked.iter().map(|&(id, _)| id).chain(main) {
         let mut above = procs[id].parent;
         while let Some(parent) = above.filter(|&parent| !procs[parent].is_worker()) {
             (procs[parent].role, procs[parent].serves) = (Role::Launcher, None);
@@ -192,8 +231,7 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
         }
     }
     for &id in members {
-        if procs[id].role == Role::Helper && launcher_in(&procs[id].trace.header.command).is_some()
-        {
+        if procs[id].role == Role::Helper && procs[id].runs_launcher() {
             (procs[id].role, procs[id].serves) = (Role::Launcher, None);
         }
         if !procs[id].is_worker() {
@@ -201,7 +239,7 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
             let served = line.find(|&above| procs[above].is_worker());
             procs[id].serves = served.map_or(procs[id].serves, |rank| procs[rank].rank);
             // Where no process has worked yet, a helper's context is still not a rank's.
-            procs[id].workless |= procs[id].activity() == 0;
+            procs[id].does_no_work |= procs[id].activity() == 0;
         }
     }
 }
@@ -209,40 +247,39 @@ pub(super) fn assign(procs: &mut [Proc], members: &[ProcId]) {
 /// Whether a scheduler's rank is that of a task which starts several workers, who all inherit it.
 /// So it is with a batch script, and with any task whose workers number themselves in titles.
 fn share_a_task(
-    procs: &[Proc],
+    procs: &[Placed],
     members: &[ProcId],
-    rivals: &BTreeMap<u32, Vec<(ProcId, Seat)>>,
+    contenders: &BTreeMap<u32, Vec<(ProcId, RankSlot)>>,
 ) -> bool {
-    let claimants = || rivals.values().flatten().map(|&(id, _)| &procs[id]);
-    let from_scheduler = |proc: &Proc| {
+    let stating = || contenders.values().flatten().map(|&(id, _)| &procs[id]);
+    let from_scheduler = |proc: &Placed| {
         proc.trace.spawn_index.is_none()
             && proc
-                .claim
-                .is_some_and(|claim| matches!(claim.source, Source::Slurm | Source::Mpi))
+                .rank_env
+                .is_some_and(|env| matches!(env.source, Source::Slurm | Source::Mpi))
     };
-    if rivals.values().all(|rivals| rivals.len() == 1) || !claimants().all(from_scheduler) {
+    if contenders.values().all(|contenders| contenders.len() == 1) || !stating().all(from_scheduler)
+    {
         return false;
     }
-    let workers = unclaimed_workers(procs, members);
-    let only_task = claimants().all(|proc| {
-        proc.claim
-            .is_some_and(|claim| claim.rank == Some(0) && claim.world <= Some(1))
+    let workers = workers_without_ranks(procs, members);
+    let only_task = stating().all(|proc| {
+        proc.rank_env
+            .is_some_and(|env| env.rank == Some(0) && env.world <= Some(1))
     });
     let titled = workers
         .iter()
-        .all(|&id| !title_numbers(procs[id].trace).is_empty());
-    workers.len() > rivals.len() && (only_task || titled)
+        .all(|&id| !title_numbers(&procs[id].trace.header.command).is_empty());
+    workers.len() > contenders.len() && (only_task || titled)
 }
 
 /// The working processes of a job that states no ranks, in the order of their start.
-fn unclaimed_workers(procs: &[Proc], members: &[ProcId]) -> Vec<ProcId> {
-    let may_work = |&id: &ProcId| {
-        procs[id].role != Role::LoaderWorker
-            && launcher_in(&procs[id].trace.header.command).is_none()
-    };
+fn workers_without_ranks(procs: &[Placed], members: &[ProcId]) -> Vec<ProcId> {
+    let may_work =
+        |&id: &ProcId| procs[id].role != Role::LoaderWorker && !procs[id].runs_launcher();
     let all = || members.iter().copied().filter(may_work);
     let mut workers: Vec<ProcId> = all()
-        .filter(|&id| procs[id].has_context() && !procs[id].workless)
+        .filter(|&id| procs[id].has_context() && !procs[id].does_no_work)
         .collect();
     if workers.is_empty() {
         workers.extend(all().min_by_key(|&id| procs[id].born()));
@@ -262,7 +299,7 @@ fn unclaimed_workers(procs: &[Proc], members: &[ProcId]) -> Vec<ProcId> {
     let mut workers = if children_lead { children } else { parents };
     workers.sort_by_cached_key(|&id| {
         (
-            title_numbers(procs[id].trace),
+            title_numbers(&procs[id].trace.header.command),
             &procs[id].trace.header.host,
             procs[id].birth_order(),
         )

@@ -1,20 +1,20 @@
-//! The result of the analysis: everything that a renderer needs, and no rule.
+//! The result of the analysis: everything that a renderer needs, and no judgement of its own.
 //!
 //! Serialising a [`Report`] gives the JSON report. Fields marked `serde(skip)` are for the other
 //! renderers. Every `_us` time counts from the run's first line. Strings come from traces as they
 //! are: each renderer makes them safe for its own medium.
 
-mod finding;
+mod comparison;
 mod process;
 
-pub use finding::*;
+pub use comparison::*;
 pub use process::*;
 
 use std::sync::Arc;
 
 use gpuwatch_trace::Kind;
 
-use crate::{Comparison, Site, Stack};
+use crate::{Detail, Finding, Launcher, MarkKind, Severity, Site, Stack};
 
 /// The version of the JSON report.
 pub const SCHEMA: u32 = 1;
@@ -49,7 +49,7 @@ output! {
         pub baseline: Option<Comparison>,
         /// The findings as they are said to people: one for each mistake, the most severe first.
         #[serde(skip)]
-        pub verdicts: Vec<Verdict>,
+        pub groups: Vec<FindingGroup>,
         /// Events for a timeline, in order.
         #[serde(skip)]
         pub marks: Vec<Mark>,
@@ -62,7 +62,8 @@ output! {
         /// How many ranks the launcher announced.
         pub world_size: Option<u32>,
         /// The launcher, such as `torchrun`.
-        pub launcher: Option<String>,
+        #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+        pub launcher: Option<Launcher>,
         /// The command line of its first rank.
         pub command: Vec<String>,
         /// The wall clock at its first line, in microseconds since 1970.
@@ -116,6 +117,9 @@ output! {
         /// Its name within the run: `label`, with the node if there are several.
         #[serde(skip)]
         pub full_label: String,
+        /// The number in `label`, if it has one.
+        #[serde(skip)]
+        pub number: Option<u32>,
         /// About when the peak was.
         #[serde(skip)]
         pub peak_at_us: Option<u64>,
@@ -188,36 +192,19 @@ words! {
         /// The traces do not say.
         Unknown = "unknown",
     }
+}
 
-    /// How a figure was come by.
-    pub enum Basis {
-        /// Counted by the recorder, or read from the driver or NVML.
-        Measured = "measured",
-        /// Measured, but matched to its owner or its moment by reasoning.
-        Inferred = "inferred",
-        /// Worked out from other figures.
-        Estimated = "estimated",
-    }
-
-    /// What a [`Mark`] marks.
-    pub enum MarkKind {
-        /// A context opened on a GPU where it belongs.
-        Context = "context",
-        /// A stray context opened.
-        StrayContext = "stray-context",
-        /// A context closed.
-        ContextClosed = "context-closed",
-        /// A context could not be opened.
-        ContextFailed = "context-failed",
-        /// A request for memory was refused.
-        Refusal = "refusal",
-        /// `fork` failed.
-        ForkFailed = "fork-failed",
-        /// The process exited.
-        Exit = "exit",
-        /// The last line of a process that was killed.
-        Killed = "killed",
-    }
+/// One mistake, said once however many GPUs and nodes it hits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FindingGroup {
+    /// Indices into the report's `findings`; never empty. They share id, cause, severity and site.
+    pub findings: Vec<usize>,
+    /// One sentence on all of them.
+    pub summary: String,
+    /// The cost, the reason and other remarks on all of them.
+    pub details: Vec<Detail>,
+    /// Whether `--allow` has made a note of it.
+    pub accepted: bool,
 }
 
 /// An event on the run's clock.
@@ -240,12 +227,12 @@ impl Report {
         self.findings.iter().map(|finding| finding.severity).max()
     }
 
-    /// The finding that speaks for a verdict: its id, cause, severity, site, fix and ledger.
-    pub fn lead(&self, verdict: &Verdict) -> &Finding {
-        &self.findings[verdict.findings[0]]
+    /// The finding that speaks for a group: its id, cause, severity, site, fix and ledger.
+    pub fn lead(&self, group: &FindingGroup) -> &Finding {
+        &self.findings[group.findings[0]]
     }
 
-    /// Puts findings and verdicts in order of severity, as is needed after a change to one.
+    /// Puts findings and groups in order of severity, as is needed after a change to one.
     pub fn sort(&mut self) {
         let mut numbered: Vec<_> = self.findings.drain(..).enumerate().collect();
         numbered.sort_by_key(|(_, finding)| std::cmp::Reverse(finding.severity));
@@ -254,9 +241,9 @@ impl Report {
             moved_to[old] = new;
             self.findings.push(finding);
         }
-        for index in self.verdicts.iter_mut().flat_map(|v| &mut v.findings) {
+        for index in self.groups.iter_mut().flat_map(|v| &mut v.findings) {
             *index = moved_to[*index];
         }
-        self.verdicts.sort_by_key(|verdict| verdict.findings[0]);
+        self.groups.sort_by_key(|group| group.findings[0]);
     }
 }

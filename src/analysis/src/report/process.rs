@@ -1,10 +1,6 @@
 //! The report's processes, and what each did on each GPU.
 
-use std::sync::Arc;
-
-use gpuwatch_trace::Kind;
-
-use crate::{Basis, Site, Stack};
+use crate::{Basis, End, Holder, Point, Role, Site, Standing};
 
 output! {
     /// A process that left a trace.
@@ -121,66 +117,4 @@ output! {
         /// How many tensors were allocated.
         pub allocations: u64,
     }
-}
-
-words! {
-    /// How a process ended.
-    pub enum End {
-        /// It called `exit`, `_exit` or `exec`.
-        Exited = "exited",
-        /// It is gone, and did none of those.
-        Killed = "killed",
-        /// It is alive.
-        Running = "running",
-        /// The trace does not say.
-        Unknown = "unknown",
-    }
-
-    /// A process's part in its job.
-    pub enum Role {
-        /// One of the job's ranks.
-        Rank = "rank",
-        /// The working process of a job without ranks.
-        Main = "main",
-        /// It starts the ranks.
-        Launcher = "launcher",
-        /// A data loader's worker.
-        LoaderWorker = "loader-worker",
-        /// Any other process of the job.
-        Helper = "helper",
-    }
-
-    /// What a GPU is to a process that used it.
-    pub enum Standing {
-        /// It works there.
-        Home = "home",
-        /// It has a context there by mistake.
-        Stray = "stray",
-        /// The framework opened a context there during a copy between other GPUs.
-        PeerCopy = "peer-copy",
-        /// It shares memory with another process there.
-        Import = "import",
-        /// The evidence cannot tell.
-        Unknown = "unknown",
-    }
-}
-
-/// A step in a timeline. Its values hold until the next point.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Point {
-    pub at_us: u64,
-    /// Bytes held from the driver.
-    pub live: u64,
-    /// The most held since the previous point; never below `live`.
-    pub high: u64,
-    /// The most bytes in tensors since the previous point; 0 if tensors were not seen.
-    pub tensors: u64,
-}
-
-/// One stack's share of some memory.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Holder {
-    pub kind: Kind,
-    pub bytes: u64,
-    pub stack: Option<Arc<Stack>>,
 }

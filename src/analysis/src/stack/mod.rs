@@ -1,14 +1,14 @@
 //! Frames, stacks, and the place in the user's code that stands for a stack.
 
-mod generated;
-mod reading;
+mod traits;
 
-pub(crate) use generated::is_generated;
-pub(crate) use reading::{NCCL, PYTORCH, Reading};
+pub(crate) use traits::StackTraits;
 
 use std::fmt;
 use std::sync::Arc;
 
+use crate::frameworks::python::{self, Owner, within_packages};
+use crate::frameworks::{Sign, native_signs, python_signs};
 use crate::words::file_name;
 
 output! {
@@ -29,9 +29,10 @@ output! {
         /// The call's address in it, as `addr2line` takes it.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub offset: Option<u64>,
-        /// Whether a compiler wrote the file.
         #[serde(skip)]
-        pub(crate) generated: bool,
+        pub(crate) owner: Owner,
+        #[serde(skip)]
+        pub(crate) signs: Vec<Sign>,
     }
 
     /// The stack of one call.
@@ -50,12 +51,9 @@ output! {
         /// Whether outer frames were left out.
         pub truncated: bool,
         #[serde(skip)]
-        pub(crate) autograd_thread: bool,
-        /// Whether the process was capturing a CUDA graph.
+        pub(crate) library: Option<String>,
         #[serde(skip)]
-        pub(crate) capturing: bool,
-        #[serde(skip)]
-        pub(crate) reading: Reading,
+        pub(crate) traits: StackTraits,
     }
 
     /// A place in the user's code.
@@ -82,13 +80,29 @@ output! {
     }
 }
 
-/// A path from its package's root, if it is installed.
-fn within_packages(file: &str) -> Option<&str> {
-    let found = file.rsplit_once("site-packages/");
-    Some(found.or_else(|| file.rsplit_once("dist-packages/"))?.1)
-}
-
 impl Frame {
+    /// The same frame, demangled and with `signs` filled in. Generated code stays so.
+    pub(crate) fn with_signs(mut self) -> Self {
+        self.function = self.function.map(demangle);
+        self.signs = match &self.library {
+            Some(library) => native_signs(library, self.function.as_deref().unwrap_or("")),
+            None => python_signs(self.path(), self.name()),
+        };
+        if self.owner != Owner::Generated {
+            self.owner = python::owner(self.path(), &self.signs);
+        }
+        self
+    }
+
+    pub(crate) fn is(&self, sign: Sign) -> bool {
+        self.signs.contains(&sign)
+    }
+
+    /// Whether it is Python code of the user's own, not a package's or the interpreter's.
+    pub fn is_users(&self) -> bool {
+        self.file.is_some() && self.owner == Owner::User
+    }
+
     pub(crate) fn path(&self) -> &str {
         self.file
             .as_deref()
@@ -124,32 +138,38 @@ impl Frame {
 impl Stack {
     /// A stack of one Python frame.
     pub(crate) fn from_frame(frame: &Arc<Frame>) -> Self {
-        let mut stack = Self {
+        let stack = Self {
             python: vec![Arc::clone(frame)],
             ..Self::default()
         };
-        stack.read();
-        stack
+        stack.with_traits(false, false)
+    }
+
+    /// Whether any Python frame has that sign.
+    pub(crate) fn has(&self, sign: Sign) -> bool {
+        self.python.iter().any(|frame| frame.is(sign))
     }
 
     /// The library that asked the driver, such as `NCCL`.
     pub fn library(&self) -> Option<&str> {
-        self.reading.library.as_deref()
+        self.library.as_deref()
     }
 
     /// Whether it is of one of autograd's own threads, whose frames mean little to a user.
     pub fn is_backward_thread(&self) -> bool {
-        self.reading.backward && !self.main_thread && self.is_without_user()
+        self.traits.backward && !self.main_thread && self.is_without_user()
     }
 
     /// Whether no Python code runs but the framework's, what it generated and the interpreter's.
     pub(crate) fn is_without_user(&self) -> bool {
-        self.python.iter().all(|frame| frame.is_frameworks())
+        self.python
+            .iter()
+            .all(|frame| frame.owner >= Owner::Framework)
     }
 
     /// The frame that stands for the stack: the innermost of the user's own, where there is one.
     pub fn user_frame(&self) -> Option<&Arc<Frame>> {
-        match self.reading.user {
+        match self.traits.user {
             Some(place) => self.python.get(place),
             None => self.asking_frame().or(self.native.first()),
         }
@@ -162,7 +182,7 @@ impl Stack {
 }
 
 /// A native symbol for people, without its parameters.
-pub(crate) fn demangle(symbol: String) -> String {
+fn demangle(symbol: String) -> String {
     let options = cpp_demangle::DemangleOptions::new()
         .no_params()
         .no_return_type();

@@ -28,7 +28,7 @@ fn a_stray_that_holds_more_than_home_is_still_the_stray() {
         (Some(41), Some(9 * GIB))
     );
     assert_eq!(
-        finding.fix_parts().1,
+        finding.fix.code.as_deref(),
         Some(r#"state = torch.load(path, map_location="cpu")"#)
     );
 }
@@ -74,11 +74,11 @@ fn a_mistake_on_many_gpus_is_one_finding_for_each_and_one_verdict() {
         })
     };
     let report = report((0..4).map(|rank| everywhere(rank).exit(0)));
-    assert_eq!((report.findings.len(), report.verdicts.len()), (4, 1));
+    assert_eq!((report.findings.len(), report.groups.len()), (4, 1));
     assert!(
-        report.verdicts[0].summary.contains("12 contexts"),
+        report.groups[0].summary.contains("12 contexts"),
         "{}",
-        report.verdicts[0].summary
+        report.groups[0].summary
     );
 }
 

@@ -362,7 +362,7 @@ pub fn problems(report: &Report) -> Vec<String> {
 #[track_caller]
 pub fn assert_quiet(programs: impl IntoIterator<Item = Program>) -> Report {
     let report = report(programs);
-    assert_eq!(problems(&report), [""; 0], "{:#?}", report.verdicts);
+    assert_eq!(problems(&report), [""; 0], "{:#?}", report.groups);
     report
 }
 

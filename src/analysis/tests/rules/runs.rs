@@ -106,9 +106,9 @@ fn one_mistake_on_every_node_is_said_once() {
         .work(rank % 4)
         .exit(0)
     }));
-    assert_eq!((report.findings.len(), report.verdicts.len()), (16, 1));
+    assert_eq!((report.findings.len(), report.groups.len()), (16, 1));
     assert!(
-        report.verdicts[0]
+        report.groups[0]
             .summary
             .starts_with("ranks 1-3 of every node each opened a context on GPU 0 of every node")
     );

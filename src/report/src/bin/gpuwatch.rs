@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gpuwatch_report::cli::{self, ReportArgs};
-use gpuwatch_report::{doctor, run, top};
+use gpuwatch_report::commands::{self, doctor, report, run, top};
+use gpuwatch_report::finish;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -14,7 +14,7 @@ Examples:
 
 /// A flight recorder for GPU memory.
 #[derive(Parser)]
-#[command(name = "gpuwatch", version = cli::version(), after_help = EXAMPLES)]
+#[command(name = "gpuwatch", version = commands::version(), after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -29,8 +29,8 @@ enum Command {
     #[command(after_help = top::EXAMPLES)]
     Top(top::TopArgs),
     /// Report on recorded traces, as gpuwatch-report does
-    #[command(after_help = cli::REPORT_EXAMPLES)]
-    Report(ReportArgs),
+    #[command(after_help = report::EXAMPLES)]
+    Report(report::ReportArgs),
     /// Check whether recording will work here
     Doctor(doctor::DoctorArgs),
     /// Print the path of the library, for LD_PRELOAD
@@ -40,14 +40,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match Cli::parse().command {
-        Command::Run(arguments) => cli::finish(run::run(&arguments)),
-        Command::Top(arguments) => cli::finish(top::top(&arguments)),
-        Command::Report(arguments) => cli::finish(cli::report(&arguments)),
-        Command::Doctor(arguments) => doctor::run(&arguments),
-        Command::Lib => cli::finish(cli::print_library()),
-        Command::Completions { shell } => {
-            cli::finish(cli::print_completions(shell, Cli::command()))
-        }
-    }
+    finish(match Cli::parse().command {
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Top(arguments) => top::top(&arguments),
+        Command::Report(arguments) => report::report(&arguments),
+        Command::Doctor(arguments) => Ok(doctor::run(&arguments)),
+        Command::Lib => commands::print_library(),
+        Command::Completions { shell } => commands::print_completions(shell, Cli::command()),
+    })
 }

@@ -3,9 +3,11 @@
 use std::cmp::Reverse;
 
 use gpuwatch_analysis::words::{bytes, count, date};
-use gpuwatch_analysis::{Comparison, FindingId, GpuChange, Mistake, Outcome, Report, SiteChange};
+use gpuwatch_analysis::{
+    ComparedFinding, Comparison, FindingId, GpuChange, Outcome, Report, SiteChange,
+};
 
-use super::sheet::{NO_LINE, change, site_name};
+use super::summary::{NO_LINE, change, site_name};
 use super::table::{Column, Table, figures, text};
 
 pub struct Changes {
@@ -59,7 +61,7 @@ fn remarks(report: &Report, comparison: &Comparison) -> Vec<String> {
     }
     // A stray that only changed its line or its cause has won nothing back. Nor has one that the
     // run may not have reached.
-    let cost = |list: &[Mistake]| {
+    let cost = |list: &[ComparedFinding]| {
         let strays = list
             .iter()
             .filter(|each| each.id == FindingId::StrayContext);

@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 
 use gpuwatch_analysis::words::{self, bytes, count};
-use gpuwatch_analysis::{Report, Site, Standing, Verdict};
+use gpuwatch_analysis::{FindingGroup, Report, Site, Standing};
 
 use super::changes::Changes;
-use super::sheet;
+use super::summary;
 use super::table::{Align, Table, figures, text};
 use crate::terminal::clean;
 
@@ -15,7 +15,7 @@ const MOST_ROWS: usize = 64;
 const MOST_SITES: usize = 10;
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "## gpuwatch: {}\n", sheet::headline(report))?;
+    writeln!(out, "## gpuwatch: {}\n", summary::headline(report))?;
     if !report.run.command.is_empty() {
         write!(
             out,
@@ -23,10 +23,10 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             code(&words::command(&report.run.command, 100))
         )?;
     }
-    writeln!(out, "{}", prose(&sheet::facts(report).join(" · ")))?;
-    list(&sheet::attempts(report), out)?;
-    for verdict in &report.verdicts {
-        finding(report, verdict, out)?;
+    writeln!(out, "{}", prose(&summary::facts(report).join(" · ")))?;
+    list(&summary::attempts(report), out)?;
+    for group in &report.groups {
+        finding(report, group, out)?;
     }
     if let Some(hang) = &report.hang {
         writeln!(out, "\n### The job is waiting")?;
@@ -44,48 +44,40 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             .iter()
             .try_for_each(|found| table(found, out))?;
     }
-    let gaps = sheet::gaps(report);
+    let gaps = summary::gaps(report);
     if !gaps.is_empty() {
         writeln!(out, "\n### What the traces do not show")?;
         list(&gaps, out)?;
     }
     folded("Processes and GPUs", &processes(report), out)?;
-    folded("Call sites", &sheet::sites(report, MOST_SITES), out)?;
-    sheet::other_runs(report).map_or(Ok(()), |others| writeln!(out, "\n{}", prose(&others)))
+    folded("Call sites", &summary::sites(report, MOST_SITES), out)?;
+    summary::other_runs(report).map_or(Ok(()), |others| writeln!(out, "\n{}", prose(&others)))
 }
 
-fn finding(report: &Report, verdict: &Verdict, out: &mut dyn Write) -> io::Result<()> {
-    let lead = report.lead(verdict);
+fn finding(report: &Report, group: &FindingGroup, out: &mut dyn Write) -> io::Result<()> {
+    let lead = report.lead(group);
     let cause = lead
         .cause
         .map(|cause| format!(":{cause}"))
         .unwrap_or_default();
     writeln!(out, "\n### {} `{}{cause}`\n", lead.severity, lead.id)?;
-    writeln!(out, "**{}**", prose(verdict.summary.trim()))?;
+    writeln!(out, "**{}**", prose(group.summary.trim()))?;
     site(lead.site.as_ref(), out)?;
-    for detail in &verdict.details {
-        writeln!(
-            out,
-            "\n**{}:** {}",
-            prose(&detail.label),
-            prose(&detail.text)
-        )?;
+    for detail in &group.details {
+        writeln!(out, "\n**{}:** {}", detail.label, prose(&detail.text))?;
         site(detail.site.as_ref(), out)?;
     }
-    let (advice, paste) = lead.fix_parts();
-    if !advice.is_empty() {
-        writeln!(out, "\n**fix:** {}", prose(advice))?;
-    }
-    paste.map_or(Ok(()), |paste| block(paste, out))?;
+    writeln!(out, "\n**fix:** {}", prose(&lead.fix.sentence()))?;
+    (lead.fix.code.iter()).try_for_each(|code| block(code, out))?;
     let Some(ledger) = &lead.evidence.ledger else {
         return Ok(());
     };
-    writeln!(out, "\n{}:", prose(&sheet::ledger_title(report, lead)))?;
+    writeln!(out, "\n{}:", prose(&summary::ledger_title(report, lead)))?;
     let rows = ledger.rows.iter().map(|row| {
-        let site = sheet::origin(row.site.as_ref(), row.stack.as_deref());
+        let site = summary::origin(row.site.as_ref(), row.stack.as_deref());
         vec![
             row.owner.clone(),
-            row.what.clone(),
+            row.what.to_string(),
             bytes(row.bytes),
             row.basis.to_string(),
             site,
@@ -129,13 +121,13 @@ fn processes(report: &Report) -> Table {
     }
     let rows = uses.into_iter().map(|(process, used)| {
         vec![
-            sheet::process_label(report, process),
+            summary::process_label(report, process),
             report.gpus[used.gpu].full_label.clone(),
             used.standing.to_string(),
             used.context_bytes.map_or("unknown".to_owned(), bytes),
             bytes(used.live_bytes),
             bytes(used.peak_bytes),
-            sheet::process_state(process),
+            summary::process_state(process),
         ]
     });
     let sizes = [

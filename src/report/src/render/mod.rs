@@ -6,7 +6,7 @@ mod html;
 pub(crate) mod json;
 mod markdown;
 mod perfetto;
-pub(crate) mod sheet;
+pub(crate) mod summary;
 pub(crate) mod table;
 pub(crate) mod text;
 

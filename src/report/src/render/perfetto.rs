@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::history::{self, Stacked, Step};
 use super::json::Escaping;
-use super::sheet;
+use super::summary;
 
 const FINDINGS: usize = 1;
 
@@ -101,23 +101,23 @@ fn frames(stack: Option<&Stack>) -> Option<Vec<String>> {
 /// and drops those past a depth of 512.
 fn findings(events: &mut Events, report: &Report) -> io::Result<()> {
     events.track(FINDINGS, "findings")?;
-    for verdict in &report.verdicts {
-        let lead = report.lead(verdict);
-        let all = || verdict.findings.iter().map(|&each| &report.findings[each]);
+    for group in &report.groups {
+        let lead = report.lead(group);
+        let all = || group.findings.iter().map(|&each| &report.findings[each]);
         let gpus = all().filter_map(|each| Some(&report.gpus[each.gpu_index?].full_label));
         let bytes = all()
             .filter_map(|each| each.bytes)
             .reduce(u64::saturating_add);
         let args = json!({
-            "summary": verdict.summary, "cause": lead.cause, "gpus": Vec::from_iter(gpus),
+            "summary": group.summary, "cause": lead.cause, "gpus": Vec::from_iter(gpus),
             "bytes": bytes, "site": lead.site.as_ref().map(ToString::to_string),
-            "fix": lead.fix, "stack": frames(lead.evidence.stack.as_deref()),
+            "fix": lead.fix.to_string(), "stack": frames(lead.evidence.stack.as_deref()),
         });
         let name = format!("{}[{}]", lead.severity, lead.id);
         let at = lead.at_us.unwrap_or(report.run.duration_us);
         events.instant(FINDINGS, "finding", &name, at, args)?;
     }
-    for gap in sheet::gaps(report) {
+    for gap in summary::gaps(report) {
         events.instant(FINDINGS, "gap", "gap", 0, json!({"summary": gap}))?;
     }
     Ok(())
@@ -175,7 +175,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 
     for (index, process) in report.processes.iter().enumerate() {
         let (label, host) = (
-            sheet::process_label(report, process),
+            summary::process_label(report, process),
             process.host.as_deref().unwrap_or("an unnamed node"),
         );
         events.track(
@@ -185,7 +185,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         let life = json!({
             "ph": "X", "cat": "process", "name": label, "ts": process.start_us,
             "dur": process.end_us.saturating_sub(process.start_us),
-            "args": {"end": sheet::process_state(process), "command": process.command.join(" ")},
+            "args": {"end": summary::process_state(process), "command": process.command.join(" ")},
         });
         events.push(process_track(index), life)?;
     }

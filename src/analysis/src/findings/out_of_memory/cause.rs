@@ -1,22 +1,38 @@
 //! Chooses the cause of a refusal from its ledger.
 
-use std::sync::Arc;
-
 use gpuwatch_trace::{Kind, Ordinal};
 
 use super::checkpoint::{Loaded, loaded};
-use crate::findings::Scope;
 use crate::fold::Refused;
-use crate::growth::{Climb, Shape, climbs};
-use crate::job::ProcId;
-use crate::ledger::Account;
-use crate::passes::{Untrained, untrained};
-use crate::stack::NCCL;
+use crate::frameworks::libraries::NCCL;
+use crate::job::{ProcId, Scope};
+use crate::memory::breakdown::Breakdown;
+use crate::memory::forward_pass::{Untrained, untrained};
+use crate::memory::growth::{self, Growth, Shape};
+use crate::memory::holders::is_segment;
+use crate::remedies::code::source;
 use crate::words::{MIB, SECOND};
-use crate::{Cause, Frame, RowKind, Stack, advice};
+use crate::{Frame, RowKind};
 
 /// The most that a context of unknown size is allowed to explain.
 const UNSIZED_CONTEXT: u64 = 600 * MIB;
+
+words! {
+    pub(crate) enum Cause {
+        TooLarge = "too-large",
+        MemoryCap = "memory-cap",
+        OutsideProcess = "outside-process",
+        OtherRanks = "other-ranks",
+        CheckpointLoad = "checkpoint-load",
+        Growth = "growth",
+        CacheStarvesLibrary = "cache-starves-library",
+        Fragmentation = "fragmentation",
+        GraphPools = "graph-pools",
+        RetainedActivations = "retained-activations",
+        WorkingSet = "working-set",
+        Unknown = "unknown",
+    }
+}
 
 pub(super) struct Diagnosis<'a> {
     pub cause: Cause,
@@ -24,7 +40,7 @@ pub(super) struct Diagnosis<'a> {
     pub bytes: Option<u64>,
     /// Other causes that account for a twentieth of the GPU, the largest first.
     pub contributing: Vec<(Cause, u64)>,
-    pub climbs: Vec<Climb<'a>>,
+    pub growths: Vec<Growth<'a>>,
     pub loaded: Loaded,
     pub untrained: Option<Untrained<'a>>,
     /// What the process itself held, its context included.
@@ -38,10 +54,10 @@ fn hit_a_cap(
     ordinal: Ordinal,
     refused: &Refused,
     needed: Option<u64>,
-    account: &Account,
+    breakdown: &Breakdown,
 ) -> bool {
     let (record, proc) = (&refused.record, &scope[id]);
-    let Some(spare) = account.free.and_then(|free| free.checked_sub(needed?)) else {
+    let Some(spare) = breakdown.free.and_then(|free| free.checked_sub(needed?)) else {
         return false;
     };
     if record.kind == Kind::Tensor && !refused.driver_refused {
@@ -74,7 +90,7 @@ fn hit_a_cap(
             0
         }
     });
-    let margin = (account.ledger.total_bytes.unwrap_or(0) / 50).max(32 * MIB);
+    let margin = (breakdown.ledger.total_bytes.unwrap_or(0) / 50).max(32 * MIB);
     spare >= margin + released.sum::<u64>()
 }
 
@@ -84,11 +100,11 @@ pub(super) fn diagnose<'a>(
     ordinal: Ordinal,
     refused: &'a Refused,
     size: Option<u64>,
-    account: &Account,
+    breakdown: &Breakdown,
 ) -> Diagnosis<'a> {
     let trace = scope[id].trace;
     let (usage, record) = (&*trace.gpus[&ordinal], &refused.record);
-    let total = account.ledger.total_bytes;
+    let total = breakdown.ledger.total_bytes;
     let own_kinds = [
         RowKind::Tensors,
         RowKind::Allocations,
@@ -96,60 +112,55 @@ pub(super) fn diagnose<'a>(
         RowKind::Library,
         RowKind::Context,
     ];
-    let own: u64 = own_kinds.iter().map(|&kind| account.sum(kind)).sum();
+    let own: u64 = own_kinds.iter().map(|&kind| breakdown.sum(kind)).sum();
 
-    let text = |frame: &Frame| {
-        let frame = &Arc::new(frame.clone());
-        let site = scope.site(id, Some(&Arc::new(Stack::from_frame(frame))));
-        advice::source(site.as_ref()).map(str::to_owned)
-    };
+    let text = |frame: &Frame| source(Some(&scope.site_of(id, frame))).map(str::to_owned);
     let untrained = untrained(trace, usage, refused, text)
         .filter(|pass| pass.retained >= total.unwrap_or(own) / 50);
-    let held_then = |climb: &Climb| match climb.shape {
-        Shape::Communicators => account
+    let held_then = |growth: &Growth| match growth.shape {
+        Shape::Communicators => breakdown
             .rows(RowKind::Library)
             .find(|row| row.library.as_deref() == Some(NCCL))
             .map_or(0, |row| row.bytes),
         _ => refused
             .rows
             .iter()
-            .find(|row| row.0 == climb.key)
+            .find(|row| row.0 == growth.key)
             .map_or(0, |row| row.1),
     };
-    let mut climbs = climbs(trace, usage, refused.when, true);
+    let mut growths = growth::find(trace, usage, refused.when, true);
     // What an evaluation piles up for want of `no_grad` is not a leak of the training loop.
-    let evaluated = |climb: &Climb| {
-        untrained
-            .as_ref()
-            .is_some_and(|pass| pass.apart && pass.rows.contains(&climb.key))
-    };
-    climbs.retain(|climb| {
-        !matches!(climb.key.0, Kind::Imported | Kind::Managed) && !evaluated(climb)
+    let evaluation = untrained.as_ref().filter(|pass| pass.apart);
+    growths.retain_mut(|growth| {
+        growth.gained = growth.gained.min(held_then(growth));
+        let evaluated = evaluation.is_some_and(|pass| pass.rows.contains(&growth.key));
+        !matches!(growth.key.0, Kind::Imported | Kind::Managed) && !evaluated
     });
-    climbs
-        .iter_mut()
-        .for_each(|climb| climb.gained = climb.gained.min(held_then(climb)));
 
-    let loaded = loaded(scope, id, usage, refused, &account.ledger.holders);
+    let loaded = loaded(scope, id, usage, refused, &breakdown.ledger.holders);
     // Where tensors are not seen, the only cache is a pool's, and only its own requests can use it.
     let from_framework = matches!(record.kind, Kind::Tensor | Kind::Pool)
-        || crate::holdings::is_segment(trace, usage, (record.kind, record.site))
-            && trace
-                .stack(record.site)
-                .is_some_and(|stack| stack.library().is_some());
+        || is_segment(trace, usage, (record.kind, record.site))
+            && trace.library(record.site).is_some();
     let cache = if from_framework {
         Cause::Fragmentation
     } else {
         Cause::CacheStarvesLibrary
     };
-    let allocator = account.allocator;
+    let allocator = breakdown.allocator;
     let private = allocator.graph_cache + allocator.pluggable_cache;
     let mut shares = vec![
-        (Cause::OutsideProcess, account.sum(RowKind::OutsideProcess)),
-        (Cause::OtherRanks, account.sum(RowKind::JobProcess)),
+        (
+            Cause::OutsideProcess,
+            breakdown.sum(RowKind::OutsideProcess),
+        ),
+        (Cause::OtherRanks, breakdown.sum(RowKind::JobProcess)),
         (Cause::CheckpointLoad, loaded.bytes),
-        (Cause::Growth, climbs.iter().map(|climb| climb.gained).sum()),
-        (cache, account.sum(RowKind::Cache).saturating_sub(private)),
+        (
+            Cause::Growth,
+            growths.iter().map(|growth| growth.gained).sum(),
+        ),
+        (cache, breakdown.sum(RowKind::Cache).saturating_sub(private)),
         (Cause::GraphPools, allocator.graph_cache),
     ];
     let twentieth = total.unwrap_or(own) / 20;
@@ -157,7 +168,7 @@ pub(super) fn diagnose<'a>(
     shares.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
 
     let needed = size.map(|size| size.saturating_sub(allocator.pending));
-    let free = account.free.unwrap_or(0);
+    let free = breakdown.free.unwrap_or(0);
     // A call that states no size is taken to need little. So with much free, nothing explains it.
     let had_room = match needed {
         Some(needed) => free > needed.saturating_add(twentieth),
@@ -167,26 +178,26 @@ pub(super) fn diagnose<'a>(
         Some(needed) => bytes.saturating_add(free) >= needed,
         None => bytes >= free && !had_room,
     };
-    let unexplained = account
+    let unexplained = breakdown
         .sum(RowKind::Unexplained)
-        .saturating_sub(account.unsized_contexts * UNSIZED_CONTEXT);
-    let mystery =
+        .saturating_sub(breakdown.unsized_contexts * UNSIZED_CONTEXT);
+    let unexplained_share =
         Some(unexplained).filter(|&bytes| bytes > 0 && bytes >= twentieth && would_fit(bytes));
     let best = shares.first().copied().filter(|&(_, bytes)| {
-        would_fit(bytes) && Some(bytes) >= mystery.filter(|_| account.free.is_some())
+        would_fit(bytes) && Some(bytes) >= unexplained_share.filter(|_| breakdown.free.is_some())
     });
     let together = shares.iter().map(|share| share.1).sum();
     let (cause, bytes) = if total.is_some() && size > total {
         shares.clear();
         (Cause::TooLarge, None)
-    } else if hit_a_cap(scope, id, ordinal, refused, needed, account) {
+    } else if hit_a_cap(scope, id, ordinal, refused, needed, breakdown) {
         shares.retain(|share| !matches!(share.0, Cause::OutsideProcess | Cause::OtherRanks));
         (Cause::MemoryCap, None)
     } else if let Some((cause, bytes)) = best {
         shares.remove(0);
         (cause, Some(bytes))
-    } else if mystery.is_some() || total.is_none() {
-        (Cause::Unknown, mystery)
+    } else if unexplained_share.is_some() || total.is_none() {
+        (Cause::Unknown, unexplained_share)
     } else if let Some(pass) = untrained.as_ref().filter(|_| needed.is_some() || !had_room) {
         (Cause::RetainedActivations, Some(pass.retained))
     } else if shares.len() > 1 && would_fit(together)
@@ -201,7 +212,7 @@ pub(super) fn diagnose<'a>(
         cause,
         bytes,
         contributing: shares,
-        climbs,
+        growths,
         loaded,
         untrained,
         own,

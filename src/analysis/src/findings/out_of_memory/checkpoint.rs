@@ -9,14 +9,13 @@ use std::sync::Arc;
 
 use gpuwatch_trace::Kind;
 
-use crate::findings::Scope;
 use crate::fold::{Refused, RowKey, Usage};
-use crate::holdings::{Line, by_line};
-use crate::job::ProcId;
-use crate::{Frame, Holder, Stack, advice};
-
-/// The block that PyTorch gives a single number.
-const SCALAR: u64 = 512;
+use crate::frameworks::Sign;
+use crate::frameworks::pytorch::SCALAR_BYTES;
+use crate::job::{ProcId, Scope};
+use crate::memory::holders::{Line, by_line};
+use crate::remedies::code::source;
+use crate::{Holder, Stack};
 
 /// What a process still holds from deserialisers, less what it is seen to use.
 pub(super) struct Loaded {
@@ -34,26 +33,17 @@ fn is_tensor(key: &RowKey) -> bool {
 }
 
 fn is_load(stack: &Stack) -> bool {
-    stack.reading.deserialiser && !stack.reading.collective
-}
-
-fn is_optimizers(frame: &Frame) -> bool {
-    frame.path().contains("torch/optim/")
-}
-
-fn in_optimizer(stack: &Stack) -> bool {
-    stack.python.iter().any(|frame| is_optimizers(frame))
+    stack.traits.deserialiser && !stack.traits.collective
 }
 
 /// Whether an optimizer is making its state, or copying a checkpoint's.
 fn makes_state(stack: &Stack) -> bool {
-    in_optimizer(stack) && stack.reading.building
+    stack.has(Sign::Optimizer) && stack.traits.building
 }
 
 /// Whether a stack is in the step of an optimizer that keeps two tensors for each weight.
 fn steps_adam(stack: &Stack) -> bool {
-    let is_adam = |frame: &Arc<Frame>| is_optimizers(frame) && frame.path().contains("adam");
-    !stack.reading.building && stack.python.iter().any(is_adam)
+    !stack.traits.building && stack.has(Sign::Adam)
 }
 
 pub(super) fn loaded(
@@ -87,21 +77,21 @@ pub(super) fn loaded(
     };
     let mut lines = by_line(those(is_load));
     let held = sum(is_load);
-    let weights = sum(|stack| stack.reading.building && !is_load(stack) && !in_optimizer(stack));
+    let weights =
+        sum(|stack| stack.traits.building && !is_load(stack) && !stack.has(Sign::Optimizer));
     // A fused optimizer copies its step counts even where it takes over the rest.
     let is_state = |&(key, bytes): &(RowKey, u64)| {
         let blocks = usage.rows.get(&key).map_or(0, |row| row.most_blocks);
         trace.stack(key.1).is_some_and(|stack| makes_state(stack))
             && is_tensor(&key)
-            && bytes > blocks.saturating_mul(SCALAR)
+            && bytes > blocks.saturating_mul(SCALAR_BYTES)
     };
     let own_state = at.is_some_and(|stack| makes_state(stack)) || refused.rows.iter().any(is_state);
-    let model_ran = seen(|stack| stack.reading.module_call.is_some());
+    let model_ran = seen(|stack| stack.traits.module_call.is_some());
 
     let is_in_use = |line: &Line| {
         // That call returns the model, and keeps nothing else.
-        let mut frames = line.stack.iter().flat_map(|stack| &stack.python);
-        if frames.any(|frame| frame.name() == "from_pretrained") {
+        if (line.stack.as_ref()).is_some_and(|stack| stack.has(Sign::FromPretrained)) {
             return true;
         }
         let frame = line.stack.as_ref().and_then(|stack| stack.user_frame());
@@ -113,8 +103,8 @@ pub(super) fn loaded(
         }
         // No variable refers to a checkpoint that is passed straight on.
         let site = scope.site(id, line.stack.as_ref());
-        let passed_on = advice::source(site.as_ref())
-            .is_some_and(|text| text.contains("load_state_dict(torch.load("));
+        let passed_on =
+            source(site.as_ref()).is_some_and(|text| text.contains("load_state_dict(torch.load("));
         // The loaded weights went when their variable did, and what is left has another owner.
         let is_same = |stack: &Arc<Stack>| is_load(stack) && stack.user_frame() == frame;
         let own = usage

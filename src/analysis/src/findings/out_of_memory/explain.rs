@@ -3,23 +3,19 @@
 use std::sync::Arc;
 
 use gpuwatch_trace::Kind;
+use gpuwatch_trace::variables::{MEMORY_CAPS, PYTORCH_ALLOC_CONF, PYTORCH_CUDA_ALLOC_CONF};
 
-use super::Case;
-use crate::advice::{self, load_on_cpu, uses_torch};
-use crate::findings::blame::{Explanation, blame_job, blame_outsiders};
-use crate::findings::{Scope, memory_growth};
-use crate::growth::Shape;
-use crate::passes::predicts_with_gradients;
+use super::cause::Cause;
+use super::{OnGpu, Refusal};
+use crate::frameworks::{Sign, pytorch};
+use crate::job::Scope;
+use crate::memory::forward_pass::predicts_with_gradients;
+use crate::memory::growth::{Shape, leading};
+use crate::remedies::blame::{Explanation, blame_job, blame_outsiders};
+use crate::remedies::code::{load_on_cpu, source, uses_torch};
+use crate::remedies::growth::advice;
 use crate::words::{bytes, count, numbered};
-use crate::{Cause, Stack, Standing};
-
-/// Variables that limit a process's GPU memory.
-const CAP_VARIABLES: &[&str] = &[
-    "MEM_LIMIT",
-    "MEMORY_LIMIT",
-    "MEM_FRACTION",
-    "MEMORY_FRACTION",
-];
+use crate::{Stack, Standing};
 
 /// A lesser cause, in a phrase.
 pub(super) fn contribution(cause: Cause, share: u64) -> String {
@@ -34,18 +30,17 @@ pub(super) fn contribution(cause: Cause, share: u64) -> String {
     format!("{} {what} ({cause})", bytes(share))
 }
 
-fn memory_cap(scope: Scope, case: &Case) -> Explanation {
-    let (trace, account) = (scope[case.id].trace, &case.account);
+fn memory_cap(scope: Scope, case: &Refusal, on: &OnGpu) -> Explanation {
+    let (trace, breakdown) = (scope[case.id].trace, &on.breakdown);
     let headline = format!(
         "a limit stopped it at {}, though {} was free",
-        bytes(case.diagnosis.own),
-        bytes(account.free.unwrap_or(0))
+        bytes(on.diagnosis.own),
+        bytes(breakdown.free.unwrap_or(0))
     );
     let is_cap = |(name, value): &(&String, &String)| {
-        CAP_VARIABLES.iter().any(|part| name.contains(part))
-            || value.contains("per_process_memory_fraction")
+        MEMORY_CAPS.contains(&name.as_str()) || value.contains(pytorch::MEMORY_FRACTION)
     };
-    let (why, fix) = match (trace.header.env.iter().find(is_cap), account.shown_total) {
+    let (why, fix) = match (trace.header.env.iter().find(is_cap), breakdown.shown_total) {
         (Some((name, value)), _) => (format!("{name} is set to {value}"), format!("raise or unset {name}, or make the job fit within it")),
         _ if case.refused.record.kind == Kind::Tensor && !case.refused.driver_refused => (
             "PyTorch refused it without asking the driver, as it does at a memory fraction".into(),
@@ -62,8 +57,8 @@ fn memory_cap(scope: Scope, case: &Case) -> Explanation {
     Explanation::new(headline, why, fix, None)
 }
 
-fn checkpoint(scope: Scope, case: &Case, share: &str) -> Explanation {
-    let loaded = &case.diagnosis.loaded;
+fn checkpoint(scope: Scope, case: &Refusal, on: &OnGpu, share: &str) -> Explanation {
+    let loaded = &on.diagnosis.loaded;
     let stack = loaded.stack.as_ref();
     let code = load_on_cpu(stack, scope.site(case.id, stack).as_ref());
     let mut why =
@@ -92,10 +87,10 @@ fn checkpoint(scope: Scope, case: &Case, share: &str) -> Explanation {
     )
 }
 
-fn growth(scope: Scope, case: &Case, share: &str) -> Explanation {
-    let climbs = &case.diagnosis.climbs;
-    let Some(lead) = climbs.get(memory_growth::leading(climbs)) else {
-        return unknown(case);
+fn growth(scope: Scope, case: &Refusal, on: &OnGpu, share: &str) -> Explanation {
+    let growths = &on.diagnosis.growths;
+    let Some(lead) = growths.get(leading(growths)) else {
+        return unknown(case, on);
     };
     let steps = count(lead.steps as usize, "step");
     let headline = match lead.shape {
@@ -106,7 +101,7 @@ fn growth(scope: Scope, case: &Case, share: &str) -> Explanation {
         ),
         _ => format!("{share} had piled up over about {steps}"),
     };
-    Explanation::advising(headline, memory_growth::advice(lead, true)).blaming(
+    Explanation::advising(headline, advice(lead, true)).blaming(
         scope,
         case.id,
         lead.stack,
@@ -114,12 +109,9 @@ fn growth(scope: Scope, case: &Case, share: &str) -> Explanation {
     )
 }
 
-fn starved_library(scope: Scope, case: &Case, share: &str) -> Explanation {
+fn starved_library(scope: Scope, case: &Refusal, share: &str) -> Explanation {
     let proc = &scope[case.id];
-    let stack = proc.trace.stack(case.refused.record.site);
-    let library = stack
-        .and_then(|stack| stack.library())
-        .unwrap_or("this call");
+    let library = (proc.trace.library(case.refused.record.site)).unwrap_or("this call");
     let why = match case.size {
         Some(_) => format!("{library} asks the driver directly, and cannot use memory that the allocator has cached"),
         None => "the driver needs memory of its own for this call, and cannot use what the allocator has cached".into(),
@@ -142,10 +134,10 @@ fn starved_library(scope: Scope, case: &Case, share: &str) -> Explanation {
     )
 }
 
-fn fragmentation(scope: Scope, case: &Case, share: &str) -> Explanation {
-    let mut settings = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].iter();
+fn fragmentation(scope: Scope, case: &Refusal, share: &str) -> Explanation {
+    let mut settings = [PYTORCH_CUDA_ALLOC_CONF, PYTORCH_ALLOC_CONF].iter();
     let settings = settings.find_map(|name| scope[case.id].trace.var(name));
-    let expandable = settings.is_some_and(|value| value.contains("expandable_segments:True"));
+    let expandable = settings.is_some_and(|value| value.contains(pytorch::EXPANDABLE_SEGMENTS));
     let (fix, code) = match expandable || case.refused.record.kind == Kind::Pool {
         true => (
             "allocate long-lived memory first, and pad inputs to a few fixed sizes",
@@ -164,21 +156,16 @@ fn fragmentation(scope: Scope, case: &Case, share: &str) -> Explanation {
     )
 }
 
-fn graph_pools(scope: Scope, case: &Case, share: &str) -> Explanation {
+fn graph_pools(scope: Scope, case: &Refusal, share: &str) -> Explanation {
     let trace = scope[case.id].trace;
     let pools = case.refused.rows.iter().filter_map(|&((_, site), bytes)| {
         Some((
-            trace.stack(site).filter(|stack| stack.reading.graph_pool)?,
+            trace.stack(site).filter(|stack| stack.traits.graph_pool)?,
             bytes,
         ))
     });
     let largest = pools.max_by_key(|pool| pool.1).map(|pool| pool.0);
-    let (fix, code) = match largest.is_some_and(|stack| {
-        stack
-            .python
-            .iter()
-            .any(|frame| frame.path().contains("_inductor/"))
-    }) {
+    let (fix, code) = match largest.is_some_and(|stack| stack.has(Sign::Inductor)) {
         true => (
             "compile without CUDA graphs, or do this work before they are recorded",
             "torch.compile(model, mode=\"default\")",
@@ -197,12 +184,12 @@ fn graph_pools(scope: Scope, case: &Case, share: &str) -> Explanation {
     .blaming(scope, case.id, largest, "the largest part of those pools was allocated here".into())
 }
 
-fn retained(scope: Scope, case: &Case, share: &str) -> Explanation {
-    let Some(pass) = &case.diagnosis.untrained else {
-        return unknown(case);
+fn retained(scope: Scope, case: &Refusal, on: &OnGpu, share: &str) -> Explanation {
+    let Some(pass) = &on.diagnosis.untrained else {
+        return unknown(case, on);
     };
     let caller = Arc::new(Stack::from_frame(pass.caller));
-    let line = advice::source(scope.site(case.id, Some(&caller)).as_ref()).map(str::to_owned);
+    let line = source(scope.site(case.id, Some(&caller)).as_ref()).map(str::to_owned);
     let whole = |line: &String| {
         !line.ends_with([':', ',', '(', '\\'])
             && line.matches('(').count() == line.matches(')').count()
@@ -228,18 +215,18 @@ fn retained(scope: Scope, case: &Case, share: &str) -> Explanation {
     .blaming(scope, case.id, Some(&caller), "the pass starts here".into())
 }
 
-fn working_set(scope: Scope, case: &Case) -> Explanation {
-    let total = bytes(case.account.ledger.total_bytes.unwrap_or(0));
+fn working_set(scope: Scope, case: &Refusal, on: &OnGpu) -> Explanation {
+    let total = bytes(on.breakdown.ledger.total_bytes.unwrap_or(0));
     let headline = format!(
         "its own work does not fit, as it already held {} of {total}",
-        bytes(case.diagnosis.own)
+        bytes(on.diagnosis.own)
     );
     let reads = |test: fn(&Stack) -> bool| case.stack.is_some_and(|stack| test(stack));
     let fix = if !uses_torch(&scope[case.id]) {
         "use a smaller batch or model, or a larger GPU; the ledger shows the largest lines"
-    } else if reads(|stack| stack.reading.building) {
+    } else if reads(|stack| stack.traits.building) {
         "the model and its optimizer need less precision, sharding over GPUs (FSDP) or a larger GPU"
-    } else if reads(|stack| stack.grad == Some(false) && stack.reading.module_call.is_some()) {
+    } else if reads(|stack| stack.grad == Some(false) && stack.traits.module_call.is_some()) {
         "use a smaller batch or less precision, or shard the model"
     } else if reads(predicts_with_gradients)
         && case
@@ -260,12 +247,12 @@ fn working_set(scope: Scope, case: &Case) -> Explanation {
     )
 }
 
-fn unknown(case: &Case) -> Explanation {
+fn unknown(case: &Refusal, on: &OnGpu) -> Explanation {
     let headline = "the evidence shows no clear cause";
     let look = Some("nvidia-smi".to_owned());
     match (
-        case.diagnosis.bytes,
-        case.account.ledger.total_bytes.and(case.account.free),
+        on.diagnosis.bytes,
+        on.breakdown.ledger.total_bytes.and(on.breakdown.free),
     ) {
         (_, None) => Explanation::new(
             headline,
@@ -273,12 +260,12 @@ fn unknown(case: &Case) -> Explanation {
             "watch the GPU while the job runs",
             look,
         ),
-        (Some(share), _) if !case.account.unsized_pids.is_empty() => Explanation::new(
+        (Some(share), _) if !on.breakdown.unsized_pids.is_empty() => Explanation::new(
             headline,
             format!(
                 "{} of the GPU is unexplained, and NVML lists {} there without a size",
                 bytes(share),
-                numbered("pid", case.account.unsized_pids.iter().copied())
+                numbered("pid", on.breakdown.unsized_pids.iter().copied())
             ),
             "look at those processes, from the host if this is a container",
             look,
@@ -302,12 +289,12 @@ fn unknown(case: &Case) -> Explanation {
             "check what this call asks for, such as a stack size, and any limit on the process's memory or address space",
             None,
         ),
-        (None, _) if case.account.allocator.pluggable_cache >= case.size.unwrap_or(0).max(1) => {
+        (None, _) if on.breakdown.allocator.pluggable_cache >= case.size.unwrap_or(0).max(1) => {
             Explanation::new(
                 headline,
                 format!(
                     "{} lay unused in pluggable pools, which serve only their own requests",
-                    bytes(case.account.allocator.pluggable_cache)
+                    bytes(on.breakdown.allocator.pluggable_cache)
                 ),
                 "delete memory pools that are finished with, or make this request in one of them",
                 None,
@@ -322,37 +309,37 @@ fn unknown(case: &Case) -> Explanation {
     }
 }
 
-pub(super) fn explain(scope: Scope, case: &Case) -> Explanation {
-    let share = bytes(case.diagnosis.bytes.unwrap_or(0));
-    match case.diagnosis.cause {
+pub(super) fn explain(scope: Scope, case: &Refusal, on: &OnGpu) -> Explanation {
+    let share = bytes(on.diagnosis.bytes.unwrap_or(0));
+    match on.diagnosis.cause {
         Cause::TooLarge => Explanation::new(
             format!(
                 "that is more than the whole GPU ({})",
-                bytes(case.account.ledger.total_bytes.unwrap_or(0))
+                bytes(on.breakdown.ledger.total_bytes.unwrap_or(0))
             ),
             "no freeing would help; a request of this size often comes from a wrong shape or a broadcast",
             "check the sizes at this line, or do the work in pieces",
             None,
         ),
-        Cause::MemoryCap => memory_cap(scope, case),
-        Cause::OutsideProcess => blame_outsiders(&case.account),
+        Cause::MemoryCap => memory_cap(scope, case, on),
+        Cause::OutsideProcess => blame_outsiders(&on.breakdown),
         Cause::OtherRanks => {
-            let stray = scope[case.id].standing(case.ordinal) == Standing::Stray;
+            let stray = scope[case.id].standing(on.ordinal) == Standing::Stray;
             blame_job(
                 scope,
                 case.id,
-                case.ordinal,
+                on.ordinal,
                 stray.then_some(case.stack),
-                &case.account,
+                &on.breakdown,
             )
         }
-        Cause::CheckpointLoad => checkpoint(scope, case, &share),
-        Cause::Growth => growth(scope, case, &share),
+        Cause::CheckpointLoad => checkpoint(scope, case, on, &share),
+        Cause::Growth => growth(scope, case, on, &share),
         Cause::CacheStarvesLibrary => starved_library(scope, case, &share),
         Cause::Fragmentation => fragmentation(scope, case, &share),
         Cause::GraphPools => graph_pools(scope, case, &share),
-        Cause::RetainedActivations => retained(scope, case, &share),
-        Cause::WorkingSet => working_set(scope, case),
-        _ => unknown(case),
+        Cause::RetainedActivations => retained(scope, case, on, &share),
+        Cause::WorkingSet => working_set(scope, case, on),
+        Cause::Unknown => unknown(case, on),
     }
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
+use gpuwatch_trace::variables::TORCHELASTIC_RESTART_COUNT;
 
-use super::{Place, Sets, place};
-use crate::job::claim::{self, is_bystander, is_offspring, launcher_in, run_name};
-use crate::job::{Proc, ProcId};
+use super::{Member, Place, Sets, place};
+use crate::frameworks::launchers::{Launcher, is_shell_or_wrapper};
+use crate::job::process::ProcId;
+use crate::job::rank_env::{self, is_copy_of_parent, run_name};
 use crate::words::SECOND;
 
 /// Ranks of one launch start within this time of each other's lives.
@@ -16,7 +18,7 @@ const ONE_GO: u64 = 2 * SECOND;
 
 /// What a common parent says of its children.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Bond {
+enum Parentage {
     /// Nothing: it is a shell, or something else that may start unrelated jobs.
     None,
     /// It runs under the preload, so children that live at the same time are one job.
@@ -38,46 +40,46 @@ pub(super) struct Batch<'a> {
     pub last: u64,
 }
 
-fn anchor(procs: &[Proc], id: ProcId) -> (Anchor, Bond) {
+fn anchor(procs: &[Member], id: ProcId) -> (Anchor, Parentage) {
     let proc = &procs[id];
     let header = &proc.trace.header;
     let at = |pid, ticks| (proc.machine, header.pid_ns, pid, ticks);
     // A server may start its workers through several engines, and they are still one launch.
     if let Some(root) = std::iter::successors(proc.parent, |&above| procs[above].parent).last() {
         let root = &procs[root].trace.header;
-        return (at(root.pid, root.start_ticks), Bond::Launcher);
+        return (at(root.pid, root.start_ticks), Parentage::Launcher);
     }
     // A launcher may start each rank through a wrapper script.
     let beyond_wrappers = header
         .ancestors
         .iter()
-        .find(|ancestor| !is_bystander(ancestor));
-    if let Some(launcher) = beyond_wrappers.filter(|found| launcher_in(&found.command).is_some()) {
-        return (at(launcher.pid, launcher.start_ticks), Bond::Launcher);
+        .find(|ancestor| !is_shell_or_wrapper(ancestor));
+    if let Some(launcher) =
+        beyond_wrappers.filter(|found| Launcher::run_by(&found.command).is_some())
+    {
+        return (at(launcher.pid, launcher.start_ticks), Parentage::Launcher);
     }
     let Some(parent) = header.ancestors.first() else {
-        return (at(header.pid, header.start_ticks), Bond::None);
+        return (at(header.pid, header.start_ticks), Parentage::None);
     };
-    let served = header
-        .command
-        .first()
-        .is_some_and(|title| title.starts_with("ray::"));
-    let bond = if is_bystander(parent) {
-        Bond::None
-    } else if served {
-        Bond::Loose
-    } else if is_offspring(proc.trace) || proc.trace.var("TORCHELASTIC_RESTART_COUNT") > Some("0") {
-        Bond::Launcher
+    let parentage = if is_shell_or_wrapper(parent) {
+        Parentage::None
+    } else if Launcher::in_title(&header.command) == Some(Launcher::Ray) {
+        Parentage::Loose
+    } else if is_copy_of_parent(proc.trace)
+        || proc.trace.var(TORCHELASTIC_RESTART_COUNT) > Some("0")
+    {
+        Parentage::Launcher
     } else if parent.preloaded == Some(true) {
-        Bond::Loose
+        Parentage::Loose
     } else {
-        Bond::None
+        Parentage::None
     };
-    (at(parent.pid, parent.start_ticks), bond)
+    (at(parent.pid, parent.start_ticks), parentage)
 }
 
 /// A command line without its numbers.
-fn shape(proc: &Proc) -> String {
+fn shape(proc: &Member) -> String {
     let characters = proc
         .trace
         .header
@@ -88,20 +90,22 @@ fn shape(proc: &Proc) -> String {
 }
 
 impl<'a> Batch<'a> {
-    fn signature_of(proc: &Proc<'a>) -> Option<(Signature<'a>, Option<&'a str>)> {
-        let restarts = proc.trace.var("TORCHELASTIC_RESTART_COUNT");
-        proc.claim.map(|_| (claim::signature(proc.trace), restarts))
+    fn signature_of(proc: &Member<'a>) -> Option<(Signature<'a>, Option<&'a str>)> {
+        let restarts = proc.trace.var(TORCHELASTIC_RESTART_COUNT);
+        proc.rank_env
+            .map(|_| (rank_env::signature(proc.trace), restarts))
     }
 
-    fn admits(&self, procs: &[Proc<'a>], proc: &Proc<'a>, bond: Bond) -> bool {
+    fn admits(&self, procs: &[Member<'a>], proc: &Member<'a>, parentage: Parentage) -> bool {
         let eldest = &procs[self.members[0]];
         let overlaps = proc.born() <= self.last;
-        let related = bond > Bond::None || run_name(proc.trace).is_some();
+        let related = parentage > Parentage::None || run_name(proc.trace).is_some();
         let Some(place) = place(proc) else {
             let together = proc.born() <= eldest.first() + 20_000
                 && self.places.is_empty()
                 && shape(proc) == shape(eldest);
-            let in_one_go = bond == Bond::Launcher && proc.born() <= eldest.born() + ONE_GO / 20;
+            let in_one_go =
+                parentage == Parentage::Launcher && proc.born() <= eldest.born() + ONE_GO / 20;
             return in_one_go || overlaps && (related || together);
         };
         if self.places.is_empty() {
@@ -115,16 +119,16 @@ impl<'a> Batch<'a> {
             None => proc.born() <= self.last.saturating_add(LAUNCH_GAP),
             // A place that is taken means a new launch, unless both only inherited it.
             Some(holder) => {
-                bond > Bond::None
+                parentage > Parentage::None
                     && place.1.is_none()
                     && proc.born() <= holder.last_known()
-                    && (proc.born() <= holder.born() + ONE_GO && is_offspring(proc.trace)
+                    && (proc.born() <= holder.born() + ONE_GO && is_copy_of_parent(proc.trace)
                         || shape(proc) != shape(holder))
             }
         }
     }
 
-    fn add(&mut self, id: ProcId, proc: &Proc<'a>) {
+    fn add(&mut self, id: ProcId, proc: &Member<'a>) {
         self.members.push(id);
         self.places.extend(place(proc).map(|place| (place, id)));
         self.signature = self.signature.take().or_else(|| Self::signature_of(proc));
@@ -135,28 +139,33 @@ impl<'a> Batch<'a> {
 
 /// Splits the leaders into batches, and joins in `runs` those that one launcher started.
 pub(super) fn batches<'a>(
-    procs: &[Proc<'a>],
+    procs: &[Member<'a>],
     leaders: &[ProcId],
     runs: &mut Sets,
 ) -> Vec<Batch<'a>> {
-    let mut families: BTreeMap<_, Vec<(ProcId, Bond)>> = BTreeMap::new();
+    let mut families: BTreeMap<_, Vec<(ProcId, Parentage)>> = BTreeMap::new();
     for &id in leaders {
-        let (mut anchor, bond) = anchor(procs, id);
+        let (mut anchor, parentage) = anchor(procs, id);
         let name = run_name(procs[id].trace);
-        if name.is_some() && bond < Bond::Launcher {
+        if name.is_some() && parentage < Parentage::Launcher {
             anchor = (anchor.0, None, 0, None);
         }
-        families.entry((anchor, name)).or_default().push((id, bond));
+        families
+            .entry((anchor, name))
+            .or_default()
+            .push((id, parentage));
     }
     let mut all = Vec::new();
     for mut family in families.into_values() {
         family.sort_by_key(|&(id, _)| procs[id].birth_order());
-        let restarted = family.iter().any(|&(_, bond)| bond == Bond::Launcher);
+        let restarted = family
+            .iter()
+            .any(|&(_, parentage)| parentage == Parentage::Launcher);
         let mut own: Vec<Batch> = Vec::new();
-        for &(id, bond) in &family {
+        for &(id, parentage) in &family {
             let proc = &procs[id];
             let mut recent = own.iter_mut().rev().take(4);
-            if let Some(batch) = recent.find(|batch| batch.admits(procs, proc, bond)) {
+            if let Some(batch) = recent.find(|batch| batch.admits(procs, proc, parentage)) {
                 batch.add(id, proc);
             } else {
                 let (members, places) = (Vec::new(), HashMap::default());

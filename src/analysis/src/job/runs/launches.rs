@@ -3,22 +3,23 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashSet;
+use gpuwatch_trace::variables::{JOB_NAMES, MASTER_ADDR};
 
 use super::batches::{Batch, LAUNCH_GAP, Signature};
-use super::{Place, Sets, place};
-use crate::job::{Proc, claim};
+use super::{Member, Place, Sets, place};
+use crate::job::rank_env;
 
 /// The batches that hold one position in a launch, such as "ranks 8 and up", the oldest first.
 type Slot = Vec<usize>;
 
 /// Joins in `attempts` the batches of one launch.
-pub(super) fn join_batches(procs: &[Proc], batches: &[Batch], attempts: &mut Sets) {
+pub(super) fn join_batches(procs: &[Member], batches: &[Batch], attempts: &mut Sets) {
     let lead = |batch: usize| &procs[batches[batch].members[0]];
     // Places that every node has, such as `mp.spawn`'s indices, count as the node's own.
     let places = |batch: usize| {
         let members = batches[batch].members.iter().map(|&id| &procs[id]);
-        let all = members.map(|proc| match proc.claim {
-            Some(claim) if claim.rank.or(claim.node).is_some() => (None, place(proc)),
+        let all = members.map(|proc| match proc.rank_env {
+            Some(env) if env.rank.or(env.node).is_some() => (None, place(proc)),
             _ => (Some(proc.node), place(proc)),
         });
         all.collect::<Vec<_>>()
@@ -29,13 +30,13 @@ pub(super) fn join_batches(procs: &[Proc], batches: &[Batch], attempts: &mut Set
             .signature
             .as_ref()
             .map(|(signature, _)| signature.clone());
-        let signature = own.unwrap_or_else(|| claim::signature(lead(index).trace));
+        let signature = own.unwrap_or_else(|| rank_env::signature(lead(index).trace));
         let names_a_job = |&(name, value): &(&str, &str)| match name {
             // Spawned ranks that meet at another machine are part of a job that spans nodes.
-            "MASTER_ADDR" => {
+            MASTER_ADDR => {
                 !batch.places.is_empty() && value != "localhost" && !value.starts_with("127.")
             }
-            _ => matches!(name, "GPUWATCH_RUN" | "SLURM_JOB_ID" | "RAY_JOB_ID"),
+            _ => JOB_NAMES.contains(&name),
         };
         if batch.signature.is_some() || signature.iter().any(names_a_job) {
             let ranked =

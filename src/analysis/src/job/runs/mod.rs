@@ -11,13 +11,28 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::claim::{self, Source, run_name};
-use super::{Proc, ProcId};
+use super::process::{ProcId, Traced};
+use super::rank_env::{self, Source, run_name};
+use crate::Trace;
 use batches::batches;
 use launches::join_batches;
 
+/// A process, with its place among the runs.
+#[derive(derive_more::Deref)]
+pub(crate) struct Member<'a> {
+    #[deref]
+    pub(super) traced: Traced<'a>,
+    pub run: usize,
+    /// Counts from 0; `None` for a process that spans its run's attempts.
+    pub attempt: Option<usize>,
+    /// Whether its rank, if any, is only inherited from a traced ancestor.
+    pub inherits_rank: bool,
+    /// Its first line, on its run's clock.
+    pub offset_us: u64,
+}
+
 /// One run's processes.
-pub(crate) struct Plan {
+pub(crate) struct RunMembers {
     pub id: String,
     /// The processes of each attempt, with those that span attempts in all of them.
     pub attempts: Vec<Vec<ProcId>>,
@@ -28,7 +43,7 @@ pub(crate) struct Plan {
     pub latest_unix_us: u64,
 }
 
-/// The place that a process claims, and its index under `mp.spawn`.
+/// The place that a process states, and its index under `mp.spawn`.
 type Place = (Option<(u32, u32)>, Option<u32>);
 
 /// Disjoint sets of processes.
@@ -49,46 +64,84 @@ impl Sets {
     }
 }
 
-fn place(proc: &Proc) -> Option<Place> {
-    let place = (proc.claim.map(claim::Claim::place), proc.trace.spawn_index);
+fn place(proc: &Traced) -> Option<Place> {
+    let place = (
+        proc.rank_env.map(rank_env::RankEnv::place),
+        proc.trace.spawn_index,
+    );
     (place != (None, None)).then_some(place)
 }
 
 /// Whether a process only inherits its place from its traced parent.
-fn follows(proc: &Proc, parent: &Proc) -> bool {
-    let same_claim = proc.claim.is_none() || proc.claim == parent.claim;
+fn inherits_rank(proc: &Traced, parent: &Traced) -> bool {
+    let same_env = proc.rank_env.is_none() || proc.rank_env == parent.rank_env;
     let spawn = proc.trace.spawn_index;
     let parent_is_rank = parent.has_context()
         && parent
-            .claim
-            .is_some_and(|claim| claim.source == Source::Rank && claim.local.is_some());
-    same_claim
+            .rank_env
+            .is_some_and(|env| env.source == Source::Rank && env.local.is_some());
+    same_env
         && (spawn.is_none() || spawn == parent.trace.spawn_index || parent_is_rank)
         && (place(parent).is_some() || parent.has_context() || parent.pid() == proc.pid())
 }
 
-/// The runs, the newest first. Sets each process's `run`, `attempt` and `follower`.
-pub(super) fn split(procs: &mut [Proc]) -> Vec<Plan> {
-    let count = procs.len();
-    for id in 0..count {
-        let same_name = |&parent: &ProcId| {
-            let names = (run_name(procs[id].trace), run_name(procs[parent].trace));
-            names.0 == names.1 || names.0.is_none() || names.1.is_none()
-        };
-        procs[id].parent = procs[id].parent.filter(same_name);
-        procs[id].follower = procs[id]
-            .parent
-            .is_some_and(|parent| follows(&procs[id], &procs[parent]));
+/// The processes as members of runs, and the runs, the newest first.
+pub(super) fn split(traced: Vec<Traced>) -> (Vec<Member>, Vec<RunMembers>) {
+    let inherits = |proc: &Traced| {
+        proc.parent
+            .is_some_and(|id| inherits_rank(proc, &traced[id]))
+    };
+    let inheriting: Vec<bool> = traced.iter().map(inherits).collect();
+    let member = |(traced, inherits_rank)| Member {
+        traced,
+        inherits_rank,
+        run: 0,
+        attempt: None,
+        offset_us: 0,
+    };
+    let mut procs: Vec<Member> = traced.into_iter().zip(inheriting).map(member).collect();
+    let runs = group(&mut procs);
+    for (number, run) in runs.iter().enumerate() {
+        run.members.iter().for_each(|&id| procs[id].run = number);
+        set_clock(&mut procs, &run.members);
     }
+    (procs, runs)
+}
+
+/// Puts a run's processes on one clock: exactly within a machine, by wall clocks between them.
+fn set_clock(procs: &mut [Member], members: &[ProcId]) {
+    let mut starts: HashMap<usize, (u64, u64)> = HashMap::default();
+    for proc in members.iter().map(|&id| &procs[id]) {
+        let own = (proc.first(), proc.trace.header.unix_us);
+        let start = starts.entry(proc.machine).or_insert(own);
+        *start = own.min(*start);
+    }
+    let earliest = starts.values().map(|start| start.1).min().unwrap_or(0);
+    for &id in members {
+        let (boot_us, unix_us) = starts[&procs[id].machine];
+        procs[id].offset_us = procs[id].first() - boot_us + (unix_us - earliest);
+    }
+}
+
+/// The id of a run that nobody named: the start of its eldest trace's.
+pub(super) fn trace_id<'a>(traces: impl Iterator<Item = &'a Trace>) -> String {
+    let eldest = traces
+        .map(|trace| (trace.header.unix_us, &trace.header.id))
+        .min();
+    eldest.map_or(String::new(), |(_, id)| id.chars().take(8).collect())
+}
+
+fn group(procs: &mut [Member]) -> Vec<RunMembers> {
+    let count = procs.len();
     let (mut runs, mut attempts) = (Sets((0..count).collect()), Sets((0..count).collect()));
     let mut spans = vec![false; count];
-    for id in (0..count).filter(|&id| !procs[id].follower) {
+    for id in (0..count).filter(|&id| !procs[id].inherits_rank) {
         for above in std::iter::successors(procs[id].parent, |&above| procs[above].parent) {
             spans[above] = true;
         }
     }
     let leaders: Vec<ProcId> = (0..count)
-        .filter(|&id| !procs[id].follower && !spans[id])
+        .filter(|&id| !procs[id].inherits_rank && !spans[id])
         .collect();
     let batches = batches(procs, &leaders, &mut runs);
     for batch in &batches {
@@ -100,7 +153,7 @@ pub(super) fn split(procs: &mut [Proc]) -> Vec<Plan> {
     join_batches(procs, &batches, &mut attempts);
     let leader_of = |id: ProcId| {
         let line = std::iter::successors(Some(id), |&id| {
-            procs[id].parent.filter(|_| procs[id].follower)
+            procs[id].parent.filter(|_| procs[id].inherits_rank)
         });
         line.last().unwrap_or(id)
     };
@@ -123,30 +176,27 @@ pub(super) fn split(procs: &mut [Proc]) -> Vec<Plan> {
             .or_default()
             .push(id);
     }
-    let mut plans: Vec<Plan> = grouped
+    let mut runs: Vec<RunMembers> = grouped
         .into_values()
-        .map(|groups| plan(procs, groups))
+        .map(|groups| run_of(procs, groups))
         .collect();
-    plans.sort_by_key(|plan| plan.latest_unix_us);
+    runs.sort_by_key(|run| run.latest_unix_us);
     // The older run keeps the plain id, so that ids last as runs are added.
     let mut uses: HashMap<String, usize> = HashMap::default();
-    for plan in &mut plans {
+    for run in &mut runs {
         let times = *uses
-            .entry(plan.id.clone())
+            .entry(run.id.clone())
             .and_modify(|times| *times += 1)
             .or_insert(1);
         if times > 1 {
-            plan.id = format!("{}-{times}", plan.id);
+            run.id = format!("{}-{times}", run.id);
         }
     }
-    plans.reverse();
-    for (run, plan) in plans.iter().enumerate() {
-        plan.members.iter().for_each(|&id| procs[id].run = run);
-    }
-    plans
+    runs.reverse();
+    runs
 }
 
-fn plan(procs: &mut [Proc], mut groups: BTreeMap<Option<usize>, Vec<ProcId>>) -> Plan {
+fn run_of(procs: &mut [Member], mut groups: BTreeMap<Option<usize>, Vec<ProcId>>) -> RunMembers {
     let spanning = groups.remove(&None).unwrap_or_default();
     let mut attempts: Vec<Vec<ProcId>> = groups.into_values().collect();
     if attempts.is_empty() {
@@ -200,21 +250,20 @@ fn plan(procs: &mut [Proc], mut groups: BTreeMap<Option<usize>, Vec<ProcId>>) ->
         .chain(&spanning)
         .copied()
         .collect();
-    let eldest = (attempts[0].iter().chain(&spanning)).map(|&id| procs[id].trace);
-    let eldest = eldest.min_by_key(|trace| (trace.header.unix_us, &trace.header.id));
+    let first = (attempts[0].iter().chain(&spanning)).map(|&id| procs[id].trace);
     let traces = || members.iter().map(|&id| procs[id].trace);
     let id = (traces().find_map(run_name).map(str::to_owned))
-        .or_else(|| traces().find_map(claim::launcher_id))
-        .or_else(|| eldest.map(|trace| trace.header.id.chars().take(8).collect()));
-    let started_unix_us = eldest.map_or(0, |trace| trace.header.unix_us);
+        .or_else(|| traces().find_map(rank_env::launcher_id))
+        .unwrap_or_else(|| trace_id(first.clone()));
+    let started_unix_us = first.map(|trace| trace.header.unix_us).min().unwrap_or(0);
     for (number, attempt) in attempts.iter_mut().enumerate() {
         attempt
             .iter()
             .for_each(|&id| procs[id].attempt = Some(number));
         attempt.extend(&spanning);
     }
-    Plan {
-        id: id.unwrap_or_default(),
+    RunMembers {
+        id,
         attempts,
         members,
         started_unix_us,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::stacks::Stacks;
 use crate::render::history::{self, Stacked};
-use crate::render::sheet;
+use crate::render::summary;
 
 /// Figures in all charts together: some 2 MB.
 const MOST_FIGURES: usize = 250_000;
@@ -95,7 +95,7 @@ fn stack_up(
     for (index, used) in users {
         let process = &report.processes[index];
         let label =
-            sheet::process_label(report, process) + if is_stray(used) { " (stray)" } else { "" };
+            summary::process_label(report, process) + if is_stray(used) { " (stray)" } else { "" };
         series.push((bands.len(), history::allocated(process, used)));
         bands.push(json!({"label": label, "process": index}));
     }

@@ -2,14 +2,14 @@
 
 use gpuwatch_analysis::words::{self, bytes};
 use gpuwatch_analysis::{
-    Finding, Holder, Ledger, MarkKind, Process, Report, RowKind, Severity, Site, Verdict,
+    Finding, FindingGroup, Holder, Ledger, MarkKind, Process, Report, RowKind, Severity, Site,
 };
 use serde_json::{Value, json};
 
 use super::charts;
 use super::stacks::Stacks;
 use crate::render::changes::Changes;
-use crate::render::sheet::{self, Calm};
+use crate::render::summary::{self, RunStatus};
 use crate::render::table::{Align, Table};
 use crate::terminal::clean;
 
@@ -63,14 +63,14 @@ pub fn page(report: &Report) -> Value {
             .extend((!own.gpus.is_empty()).then_some(index));
     }
     let findings: Vec<_> = report
-        .verdicts
+        .groups
         .iter()
-        .map(|verdict| finding(report, verdict, &mut stacks))
+        .map(|group| finding(report, group, &mut stacks))
         .collect();
-    let gpus = charts::gpus(report, &sheet::gpu_severities(report), &mut stacks);
+    let gpus = charts::gpus(report, &summary::gpu_severities(report), &mut stacks);
     let tone = match report.worst() {
         Some(worst @ (Severity::Warning | Severity::Error)) => worst.as_str(),
-        _ if Calm::of(report) == Some(Calm::Finished) => "good",
+        _ if RunStatus::of(report) == Some(RunStatus::Finished) => "good",
         _ => "note",
     };
     let mut contexts = report
@@ -86,19 +86,19 @@ pub fn page(report: &Report) -> Value {
         json!({"remarks": changes.remarks, "tables": changes.tables.iter().map(table).collect::<Vec<_>>()})
     });
     let mut page = json!({
-        "headline": sheet::headline(report),
+        "headline": summary::headline(report),
         "tone": tone,
         "command": words::command(&report.run.command, 100),
-        "facts": sheet::facts(report),
+        "facts": summary::facts(report),
         "seconds": report.run.duration_us as f64 / 1e6,
         "busy_from": contexts.next().map_or(0, |mark| mark.at_us) as f64 / 1e6,
-        "attempts": sheet::attempts(report),
+        "attempts": summary::attempts(report),
         "hang": hang(report),
-        "gaps": sheet::gaps(report),
+        "gaps": summary::gaps(report),
         "baseline": baseline,
-        "sites": table(&sheet::sites(report, 20)),
+        "sites": table(&summary::sites(report, 20)),
         "nodes": nodes,
-        "footer": sheet::other_runs(report).into_iter().chain([made]).collect::<Vec<_>>(),
+        "footer": summary::other_runs(report).into_iter().chain([made]).collect::<Vec<_>>(),
     });
     // `json!` would copy these.
     for (name, list) in [
@@ -182,21 +182,21 @@ fn process(
         .map(|site| format!(" at {}", site.brief()))
         .unwrap_or_default();
     json!({
-        "label": sheet::process_label(report, process),
-        "state": format!("{}{waits}", sheet::process_state(process)),
+        "label": summary::process_label(report, process),
+        "state": format!("{}{waits}", summary::process_state(process)),
         "shade": shade,
         "uses": uses.collect::<Vec<_>>(),
     })
 }
 
-fn finding(report: &Report, verdict: &Verdict, stacks: &mut Stacks) -> Value {
-    let lead = report.lead(verdict);
-    let (advice, code) = lead.fix_parts();
-    let details = (verdict.details.iter())
+fn finding(report: &Report, group: &FindingGroup, stacks: &mut Stacks) -> Value {
+    let lead = report.lead(group);
+    let (advice, code) = (lead.fix.sentence(), &lead.fix.code);
+    let details = (group.details.iter())
         .map(|detail| json!({"label": detail.label, "text": detail.text, "site": site(detail.site.as_ref())}));
     let own_gpu = || Some(report.processes[*lead.processes.first()?].gpus.first()?.gpu);
     json!({
-        "severity": lead.severity, "id": lead.id, "cause": lead.cause, "summary": verdict.summary,
+        "severity": lead.severity, "id": lead.id, "cause": lead.cause, "summary": group.summary,
         "site": site(lead.site.as_ref()), "details": details.collect::<Vec<_>>(), "advice": advice, "code": code,
         "gpu": lead.gpu_index.or_else(own_gpu), "at": lead.at_us,
         "stack": stacks.add(lead.evidence.stack.as_ref()),
@@ -209,8 +209,8 @@ fn ledger(report: &Report, finding: &Finding, ledger: &Ledger, stacks: &mut Stac
     let rows = ledger.rows.iter().map(|row| {
         let context = row.context_bytes.map(|context| format!(" (about {} of it context)", bytes(context)));
         json!({
-            "owner": row.owner, "what": row.what.clone() + &context.unwrap_or_default(), "bytes": row.bytes,
-            "basis": row.basis, "site": sheet::origin(row.site.as_ref(), row.stack.as_deref()), "process": row.process,
+            "owner": row.owner, "what": row.what.to_string() + &context.unwrap_or_default(), "bytes": row.bytes,
+            "basis": row.basis, "site": summary::origin(row.site.as_ref(), row.stack.as_deref()), "process": row.process,
             "free": row.kind == RowKind::Free,
         })
     });
@@ -247,11 +247,11 @@ fn ledger(report: &Report, finding: &Finding, ledger: &Ledger, stacks: &mut Stac
                     Some(stack),
                 ));
             }
-            None => parts.push(part(Some(&row.what), row.bytes, None)),
+            None => parts.push(part(Some(&row.what.to_string()), row.bytes, None)),
         }
     }
     json!({
-        "title": sheet::ledger_title(report, finding), "total": ledger.total_bytes,
+        "title": summary::ledger_title(report, finding), "total": ledger.total_bytes,
         "rows": rows.collect::<Vec<_>>(), "parts": parts,
     })
 }

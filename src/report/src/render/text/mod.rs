@@ -1,8 +1,8 @@
-//! The report for a terminal: the verdict first, then the figures, then what was covered.
+//! The report for a terminal: the findings first, then the figures, then what was covered.
 
+pub mod findings;
 pub mod page;
 mod tables;
-pub mod verdicts;
 
 use std::io::{self, Write};
 
@@ -10,9 +10,9 @@ use gpuwatch_analysis::words::{self, count, date, duration, grouped};
 use gpuwatch_analysis::{Comparison, Outcome, Report, Run, Severity};
 
 use super::changes::Changes;
-use super::sheet::{self, Calm, extent};
+use super::summary::{self, RunStatus, extent};
 use super::table::Column;
-use crate::terminal::{Ink, Style};
+use crate::terminal::{Color, Style};
 use page::Page;
 
 const MOST_ATTEMPTS: usize = 6;
@@ -20,14 +20,14 @@ const MOST_CHANGES: usize = 8;
 
 pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     let mut page = Page::new(*style);
-    let calm = Calm::of(report);
-    match (calm, &report.hang) {
+    let status = RunStatus::of(report);
+    match (status, &report.hang) {
         (Some(_), Some(hang)) => tables::waiting(&mut page, report, hang),
-        (Some(calm), None) => all_clear(&mut page, report, calm),
+        (Some(status), None) => all_clear(&mut page, report, status),
         (None, _) => {}
     }
-    verdicts::write(&mut page, report);
-    if let (None, Some(hang)) = (calm, &report.hang) {
+    findings::write(&mut page, report);
+    if let (None, Some(hang)) = (status, &report.hang) {
         tables::waiting(&mut page, report, hang);
     }
     if let Some(comparison) = &report.baseline {
@@ -36,8 +36,8 @@ pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<
     tables::memory(&mut page, report);
     // A ledger has shown the largest lines already.
     let has_ledger = (report.findings.iter()).any(|finding| finding.evidence.ledger.is_some());
-    if calm.is_some() || !has_ledger {
-        tables::top_sites(&mut page, report, if calm.is_some() { 3 } else { 5 });
+    if status.is_some() || !has_ledger {
+        tables::top_sites(&mut page, report, if status.is_some() { 3 } else { 5 });
     }
     tables::tree(&mut page, report);
     page.gap();
@@ -45,56 +45,60 @@ pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<
     out.write_all(page.text.as_bytes())
 }
 
-/// The verdict when there is no error or warning.
-fn all_clear(page: &mut Page, report: &Report, calm: Calm) {
+/// The first line when there is no error or warning.
+fn all_clear(page: &mut Page, report: &Report, status: RunStatus) {
     let extent = extent(report);
     let how = report.run.attempts.last().map_or("", |last| &last.summary);
-    let (tag, ink) = match calm {
-        Calm::Accepted => ("accepted: ", Ink::Note),
-        Calm::NoGpu => ("nothing to judge: ", Ink::Note),
-        Calm::FailedWithGaps | Calm::FailedOutOfSight | Calm::Failed => ("failed: ", Ink::Warning),
-        Calm::Gaps | Calm::EndUnknown => ("incomplete: ", Ink::Warning),
-        Calm::OutOfSight => ("partly seen: ", Ink::Note),
-        Calm::Running => ("ok so far: ", Ink::Good),
-        Calm::Finished => ("ok: ", Ink::Good),
+    let (tag, color) = match status {
+        RunStatus::Accepted => ("accepted: ", Color::Note),
+        RunStatus::NoGpu => ("nothing to judge: ", Color::Note),
+        RunStatus::FailedWithGaps | RunStatus::FailedOutOfSight | RunStatus::Failed => {
+            ("failed: ", Color::Warning)
+        }
+        RunStatus::Gaps | RunStatus::EndUnknown => ("incomplete: ", Color::Warning),
+        RunStatus::OutOfSight => ("partly seen: ", Color::Note),
+        RunStatus::Running => ("ok so far: ", Color::Good),
+        RunStatus::Finished => ("ok: ", Color::Good),
     };
     let allocators = match report.coverage.unseen_allocators.as_slice() {
         [] => "an allocator of the job's own".into(),
         known => words::some_of(known, 3),
     };
-    let text = match calm {
-        Calm::FailedOutOfSight => format!(
+    let text = match status {
+        RunStatus::FailedOutOfSight => format!(
             "{how}; {allocators} can run out of GPU memory without asking the driver, so read the job's own error"
         ),
-        Calm::OutOfSight => format!(
+        RunStatus::OutOfSight => format!(
             "nothing shows in the driver's calls of {extent}, but {allocators} can refuse memory unseen"
         ),
-        Calm::Accepted => format!("--allow covers each problem found in {extent}"),
-        Calm::NoGpu => "no traced process opened a context on a GPU".into(),
-        Calm::FailedWithGaps => format!("{how}, and the traces have gaps that may hide why"),
-        Calm::Failed => format!("{how}, and the traces show no problem with GPU memory behind it"),
-        Calm::Gaps => {
+        RunStatus::Accepted => format!("--allow covers each problem found in {extent}"),
+        RunStatus::NoGpu => "no traced process opened a context on a GPU".into(),
+        RunStatus::FailedWithGaps => format!("{how}, and the traces have gaps that may hide why"),
+        RunStatus::Failed => {
+            format!("{how}, and the traces show no problem with GPU memory behind it")
+        }
+        RunStatus::Gaps => {
             format!("no problem shows in what could be read of {extent}; see the gaps below")
         }
-        Calm::EndUnknown => format!("no problem shows in {extent}, but {how}"),
-        Calm::Running | Calm::Finished => format!("no problems in {extent}"),
+        RunStatus::EndUnknown => format!("no problem shows in {extent}, but {how}"),
+        RunStatus::Running | RunStatus::Finished => format!("no problems in {extent}"),
     };
-    page.sentence((tag, ink), (&text, Ink::Strong), 2);
+    page.sentence((tag, color), (&text, Color::Strong), 2);
 }
 
 fn baseline(page: &mut Page, report: &Report, comparison: &Comparison) {
     let Changes { remarks, tables } = Changes::new(report, comparison, MOST_CHANGES);
     page.heading("Against the baseline");
     for remark in &remarks {
-        page.sentence(("  ", Ink::Plain), (remark, Ink::Plain), 2);
+        page.sentence(("  ", Color::Plain), (remark, Color::Plain), 2);
     }
     tables.into_iter().for_each(|table| page.plain_table(table));
 }
 
 fn footer(page: &mut Page, report: &Report) {
     let (run, coverage) = (&report.run, &report.coverage);
-    let mut line = |label: &str, ink: Ink, text: &str| {
-        page.sentence((&format!("{label:9}"), ink), (text, Ink::Plain), 9)
+    let mut line = |label: &str, color: Color, text: &str| {
+        page.sentence((&format!("{label:9}"), color), (text, Color::Plain), 9)
     };
     let launcher = run
         .launcher
@@ -103,7 +107,7 @@ fn footer(page: &mut Page, report: &Report) {
     let command = words::command(&run.command, 60);
     line(
         "run",
-        Ink::Faint,
+        Color::Faint,
         &format!(
             "{}: {command}{launcher}, {}, {}",
             run.id,
@@ -114,7 +118,7 @@ fn footer(page: &mut Page, report: &Report) {
     let hidden = run.attempts.len().saturating_sub(MOST_ATTEMPTS);
     match run.attempts.as_slice() {
         [only] if only.outcome != Outcome::Finished && report.worst() < Some(Severity::Error) => {
-            line("state", Ink::Faint, &only.summary)
+            line("state", Color::Faint, &only.summary)
         }
         [_] => {}
         several => {
@@ -125,7 +129,7 @@ fn footer(page: &mut Page, report: &Report) {
             {
                 line(
                     "attempt",
-                    Ink::Faint,
+                    Color::Faint,
                     &format!(
                         "{} of {}: {}",
                         attempt.number,
@@ -158,19 +162,19 @@ fn footer(page: &mut Page, report: &Report) {
     };
     line(
         "covered",
-        Ink::Faint,
+        Color::Faint,
         &format!(
             "{}{inferred}; {level}, with {stacks}{estimates}",
             extent(report)
         ),
     );
-    for gap in sheet::gaps(report) {
-        line("gap", Ink::Warning, &gap);
+    for gap in summary::gaps(report) {
+        line("gap", Color::Warning, &gap);
     }
     if !report.other_runs.is_empty() {
         line(
             "also",
-            Ink::Faint,
+            Color::Faint,
             &format!(
                 "the traces hold {}: see --list-runs, and pick one with --run",
                 count(report.other_runs.len(), "other run")
@@ -196,7 +200,7 @@ pub fn write_runs(runs: &[Run], style: &Style, out: &mut dyn Write) -> io::Resul
             format!("{}{attempts}", run.outcome),
             words::command(&run.command, 60),
         ];
-        (cells, Ink::Plain)
+        (cells, Color::Plain)
     };
     let columns = [
         Column::left("run", 0),

@@ -6,7 +6,7 @@ use gpuwatch_analysis::Site;
 use unicode_width::UnicodeWidthStr;
 
 use crate::render::table::{Align, Column, Table};
-use crate::terminal::{Ink, Style, clean, wrap};
+use crate::terminal::{Color, Style, clean, wrap};
 
 /// Text that is being laid out.
 pub struct Page {
@@ -30,7 +30,7 @@ impl Page {
     }
 
     /// A sentence after a lead-in. Its further lines start at column `hang`.
-    pub fn sentence(&mut self, lead: (&str, Ink), text: (&str, Ink), hang: usize) {
+    pub fn sentence(&mut self, lead: (&str, Color), text: (&str, Color), hang: usize) {
         let (start, body) = (clean(lead.0), clean(text.0));
         let room = |used: usize| {
             self.style
@@ -58,14 +58,14 @@ impl Page {
 
     pub fn heading(&mut self, text: &str) {
         self.gap();
-        self.sentence(("", Ink::Plain), (text, Ink::Strong), 2);
+        self.sentence(("", Color::Plain), (text, Color::Strong), 2);
     }
 
     /// A remark under a finding, such as `  cost: 3.4 GiB`.
     pub fn remark(&mut self, label: &str, text: &str) {
         self.sentence(
-            (&format!("  {:6}", format!("{label}:")), Ink::Strong),
-            (text, Ink::Plain),
+            (&format!("  {:6}", format!("{label}:")), Color::Strong),
+            (text, Color::Plain),
             8,
         );
     }
@@ -77,7 +77,7 @@ impl Page {
                 self.text,
                 "{:indent$}{}",
                 "",
-                self.style.paint(Ink::Good, &clean(line))
+                self.style.paint(Color::Good, &clean(line))
             );
         }
     }
@@ -91,13 +91,13 @@ impl Page {
         };
         let arrow = format!("{:indent$}--> ", "");
         self.sentence(
-            (&arrow, Ink::Guide),
-            (&format!("{site}{changed}"), Ink::Plain),
+            (&arrow, Color::Guide),
+            (&format!("{site}{changed}"), Color::Plain),
             indent + 4,
         );
         if let Some(source) = &site.source {
             let gutter = format!("{:indent$} |  ", "");
-            self.sentence((&gutter, Ink::Guide), (source, Ink::Plain), indent + 4);
+            self.sentence((&gutter, Color::Guide), (source, Color::Plain), indent + 4);
         }
     }
 
@@ -105,13 +105,13 @@ impl Page {
     pub fn plain_table(&mut self, table: Table) {
         if !table.rows.is_empty() {
             self.gap();
-            let rows = table.rows.into_iter().map(|row| (row, Ink::Plain));
+            let rows = table.rows.into_iter().map(|row| (row, Color::Plain));
             self.table(&table.columns, &Vec::from_iter(rows));
         }
     }
 
     /// Rows under their titles. A column with nothing in it is left out.
-    pub fn table(&mut self, columns: &[Column], rows: &[(Vec<String>, Ink)]) {
+    pub fn table(&mut self, columns: &[Column], rows: &[(Vec<String>, Color)]) {
         let titled = columns.iter().any(|column| !column.title.is_empty());
         let titles = titled.then(|| {
             (
@@ -119,16 +119,16 @@ impl Page {
                     .iter()
                     .map(|column| column.title.to_owned())
                     .collect(),
-                Ink::Faint,
+                Color::Faint,
             )
         });
-        let safe = |(cells, ink): &(Vec<String>, Ink)| {
+        let safe = |(cells, color): &(Vec<String>, Color)| {
             (
                 cells.iter().map(|cell| clean(cell).into_owned()).collect(),
-                *ink,
+                *color,
             )
         };
-        let all: Vec<(Vec<String>, Ink)> =
+        let all: Vec<(Vec<String>, Color)> =
             titles.into_iter().chain(rows.iter().map(safe)).collect();
         let width = |place: usize| {
             all.iter()
@@ -154,7 +154,7 @@ impl Page {
                 None => break,
             };
         }
-        for (cells, ink) in &all {
+        for (cells, color) in &all {
             let mut line = String::new();
             for &(place, width) in &shown {
                 let (cell, padding) = (&cells[place], " ".repeat(width - cells[place].width()));
@@ -170,9 +170,9 @@ impl Page {
                     .map(|&(place, _)| cells[place].as_str())
                     .filter(|cell| !cell.is_empty())
                     .collect();
-                self.sentence(("  ", Ink::Plain), (&cells.join("  "), *ink), 4);
+                self.sentence(("  ", Color::Plain), (&cells.join("  "), *color), 4);
             } else {
-                let _ = writeln!(self.text, "{}", self.style.paint(*ink, line));
+                let _ = writeln!(self.text, "{}", self.style.paint(*color, line));
             }
         }
     }

@@ -7,9 +7,9 @@ use gpuwatch_analysis::{End, Hang, Process, ProcessGpu, Report, Role, Site, Site
 use gpuwatch_trace::Kind;
 
 use super::page::Page;
-use crate::render::sheet::{current, origin};
+use crate::render::summary::{current, origin};
 use crate::render::table::Column;
-use crate::terminal::Ink;
+use crate::terminal::Color;
 
 /// A longer table is folded.
 const MOST_ROWS: usize = 16;
@@ -40,14 +40,10 @@ fn names(processes: &[&Process]) -> String {
 }
 
 fn gpu_names(report: &Report, gpus: impl Iterator<Item = usize>) -> String {
-    let mut labels: Vec<&str> = gpus.map(|gpu| report.gpus[gpu].label.as_str()).collect();
-    labels.sort_unstable();
-    labels.dedup();
-    match labels
-        .iter()
-        .map(|label| label.strip_prefix("GPU ")?.parse().ok())
-        .collect::<Option<Vec<u32>>>()
-    {
+    let gpus = gpus.map(|gpu| (report.gpus[gpu].label.as_str(), report.gpus[gpu].number));
+    let (labels, numbers): (Vec<&str>, Vec<Option<u32>>) =
+        words::distinct(gpus).into_iter().unzip();
+    match numbers.into_iter().collect::<Option<Vec<u32>>>() {
         Some(numbers) if !numbers.is_empty() => numbered("GPU", numbers),
         _ if labels.len() > 2 => count(labels.len(), "GPU"),
         _ => some_of(&labels, 2),
@@ -55,10 +51,7 @@ fn gpu_names(report: &Report, gpus: impl Iterator<Item = usize>) -> String {
 }
 
 fn nodes(report: &Report, processes: &[&Process]) -> String {
-    let mut nodes: Vec<usize> = processes.iter().map(|process| process.node).collect();
-    nodes.sort_unstable();
-    nodes.dedup();
-    match nodes.len() {
+    match words::distinct(processes.iter().map(|process| process.node)).len() {
         _ if report.run.nodes == 1 => String::new(),
         1 => processes[0].host.clone().unwrap_or_default(),
         several => count(several, "node"),
@@ -67,7 +60,7 @@ fn nodes(report: &Report, processes: &[&Process]) -> String {
 
 type Use<'r> = (&'r Process, &'r ProcessGpu);
 
-fn usage_row(report: &Report, uses: &[Use]) -> (Vec<String>, Ink) {
+fn usage_row(report: &Report, uses: &[Use]) -> (Vec<String>, Color) {
     let mut processes: Vec<&Process> = uses.iter().map(|(process, _)| *process).collect();
     processes.dedup_by_key(|process| std::ptr::from_ref(*process));
     let most = |figure: &dyn Fn(&ProcessGpu) -> Option<u64>| {
@@ -75,12 +68,12 @@ fn usage_row(report: &Report, uses: &[Use]) -> (Vec<String>, Ink) {
     };
     let opened = uses.iter().any(|(_, usage)| usage.contexts_opened > 0);
     let context = most(&|usage| usage.context_bytes).map(|cost| format!("~{}", bytes(cost)));
-    let (remark, ink) = match uses[0].1.standing {
-        Standing::Home => ("", Ink::Plain),
-        Standing::Stray => ("stray", Ink::Warning),
-        Standing::PeerCopy => ("opened by a copy", Ink::Plain),
-        Standing::Import => ("shares memory", Ink::Plain),
-        Standing::Unknown => ("undecided", Ink::Plain),
+    let (remark, color) = match uses[0].1.standing {
+        Standing::Home => ("", Color::Plain),
+        Standing::Stray => ("stray", Color::Warning),
+        Standing::PeerCopy => ("opened by a copy", Color::Plain),
+        Standing::Import => ("shares memory", Color::Plain),
+        Standing::Unknown => ("undecided", Color::Plain),
     };
     let cells = vec![
         names(&processes),
@@ -98,7 +91,7 @@ fn usage_row(report: &Report, uses: &[Use]) -> (Vec<String>, Ink) {
             .unwrap_or_default(),
         remark.into(),
     ];
-    (cells, ink)
+    (cells, color)
 }
 
 /// Ranks by GPUs. A long table joins each process's like GPUs, and then like processes.
@@ -193,7 +186,7 @@ pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
             place,
             words::shorten(source.unwrap_or(""), 56),
         ];
-        (cells, Ink::Plain)
+        (cells, Color::Plain)
     };
     let rows: Vec<_> = worth_a_row.take(most).map(row).collect();
     if !rows.is_empty() {
@@ -212,7 +205,11 @@ pub fn top_sites(page: &mut Page, report: &Report, most: usize) {
 /// Where each rank stands while the job does nothing.
 pub fn waiting(page: &mut Page, report: &Report, hang: &Hang) {
     page.gap();
-    page.sentence(("waiting: ", Ink::Note), (&hang.summary, Ink::Strong), 2);
+    page.sentence(
+        ("waiting: ", Color::Note),
+        (&hang.summary, Color::Strong),
+        2,
+    );
     let workers: Vec<&Process> = current(report)
         .filter(|process| is_worker(process))
         .collect();
@@ -260,7 +257,7 @@ pub fn waiting(page: &mut Page, report: &Report, hang: &Hang) {
                 48,
             ),
         ];
-        (cells, Ink::Plain)
+        (cells, Color::Plain)
     };
     let columns = [0, 0, 0, 1, 0, 2].map(|spare| Column::left("", spare));
     page.table(
@@ -302,17 +299,14 @@ pub fn tree(page: &mut Page, report: &Report) {
             String::new()
         };
         let command = &processes[0].command;
-        let spawned = command
-            .iter()
-            .any(|argument| argument.starts_with("from multiprocessing."));
-        let command = if spawned {
+        let command = if gpuwatch_analysis::is_spawned(command) {
             "(multiprocessing)".into()
         } else {
             words::command(command, 60)
         };
         (
             vec![format!("{branch}{}", names(processes)), command],
-            Ink::Plain,
+            Color::Plain,
         )
     };
     page.table(

@@ -1,0 +1,179 @@
+//! A finding, as the report has it.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::FindingId;
+use crate::job::{ProcId, Scope};
+use crate::memory::holders::Line;
+use crate::remedies::blame::Culprit;
+use crate::remedies::{Advice, Remedy};
+use crate::{Ledger, Severity, Site, Stack};
+
+output! {
+    /// One mistake on one GPU.
+    pub struct Finding {
+        /// The kind of finding.
+        pub id: FindingId,
+        /// Why it happened, for the kinds that have causes.
+        pub cause: Option<Cause>,
+        /// How much it matters.
+        pub severity: Severity,
+        /// The UUID of the GPU that it hits.
+        pub gpu: Option<String>,
+        /// The ranks at fault, or those that were refused, ascending. A helper stands for its rank.
+        pub ranks: Vec<u32>,
+        /// Their process ids, ascending.
+        pub pids: Vec<u32>,
+        /// What the fault costs, or the refused request; null if its size is not known.
+        pub bytes: Option<u64>,
+        /// The user's line.
+        pub site: Option<Site>,
+        /// Another line that is to blame for a refusal.
+        pub culprit_site: Option<Site>,
+        /// What happened, in one sentence.
+        pub summary: String,
+        /// What to change. If there is code to paste, it comes after the first line.
+        #[cfg_attr(feature = "schema", schemars(with = "String"))]
+        #[serde(serialize_with = "crate::words::as_text")]
+        pub fix: Remedy,
+        /// The cost, the reason and other remarks, for people.
+        pub details: Vec<Detail>,
+        /// What the finding rests on.
+        pub evidence: Evidence,
+        /// The node, if the finding is about one.
+        pub host: Option<String>,
+        /// The latest attempt in which it happened.
+        pub attempt: u32,
+        /// When it happened.
+        pub at_us: Option<u64>,
+        /// An index into the report's `gpus`.
+        #[serde(skip)]
+        pub gpu_index: Option<usize>,
+        /// Indices into the report's `processes`.
+        #[serde(skip)]
+        pub processes: Vec<usize>,
+    }
+
+    /// A labelled remark on a finding.
+    pub struct Detail {
+        /// One word, such as `cost`, `why` or `note`.
+        #[cfg_attr(feature = "schema", schemars(with = "String"))]
+        pub label: Label,
+        /// The remark.
+        pub text: String,
+        /// A line of code that it speaks of.
+        pub site: Option<Site>,
+    }
+
+    /// What a finding rests on. Its other fields depend on the finding's id.
+    #[derive(Default)]
+    pub struct Evidence {
+        /// The whole stack at `site`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub stack: Option<Arc<Stack>>,
+        /// The whole stack at `culprit_site`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub culprit_stack: Option<Arc<Stack>>,
+        /// Who held the GPU's memory at a refusal.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub ledger: Option<Ledger>,
+        /// The rest.
+        #[serde(flatten)]
+        pub facts: serde_json::Map<String, Value>,
+    }
+}
+
+words! {
+    /// What a remark is about.
+    pub enum Label {
+        Cost = "cost", Why = "why", From = "from", Also = "also", Note = "note", Seen = "seen",
+        Held = "held", Then = "then", Next = "next", Last = "last", When = "when", Who = "who",
+        Size = "size", Host = "host",
+    }
+}
+
+/// One of the words in [`FindingId::causes`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+pub struct Cause(pub &'static str);
+
+impl std::fmt::Display for Cause {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.0)
+    }
+}
+
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for Cause {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Cause".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let all = crate::words::distinct(FindingId::ALL.iter().flat_map(|id| id.causes()));
+        schemars::json_schema!({"description": "The causes of findings.", "type": "string", "enum": all})
+    }
+}
+
+impl Finding {
+    /// Sets its line, and its moment from a time in that process's trace.
+    pub(super) fn locate(&mut self, scope: Scope, id: ProcId, stack: Option<&Arc<Stack>>, t: u64) {
+        (self.site, self.evidence.stack) = (scope.site(id, stack), stack.cloned());
+        let moment = scope[id].offset_us + t.min(scope[id].trace.progress.t);
+        self.at_us = Some(moment).filter(|_| scope[id].run == scope.run);
+    }
+
+    pub(super) fn set_cause(&mut self, word: &'static str) {
+        self.cause = Some(Cause(word));
+    }
+
+    pub(super) fn say(&mut self, label: Label, text: impl Into<String>) {
+        self.say_at(label, text, None);
+    }
+
+    pub(super) fn say_at(&mut self, label: Label, text: impl Into<String>, site: Option<Site>) {
+        let text = text.into();
+        self.details.push(Detail { label, text, site });
+    }
+
+    /// Adds an object's fields to the evidence.
+    pub(super) fn facts(&mut self, object: Value) {
+        if let Value::Object(fields) = object {
+            self.evidence.facts.extend(fields);
+        }
+    }
+
+    /// Puts the largest lines in the evidence.
+    pub(super) fn list_sites(&mut self, lines: &[Line]) {
+        let site = |line: &Line| json!({"site": line_of(line.stack.as_ref()), "bytes": line.bytes});
+        self.facts(json!({"sites": Vec::from_iter(lines.iter().take(10).map(site))}));
+    }
+
+    /// Names another line that is to blame.
+    pub(super) fn blame(&mut self, culprit: Option<Culprit>) {
+        let Some(Culprit { text, site, stack }) = culprit else {
+            return;
+        };
+        if site.is_some() && site != self.site {
+            self.say_at(Label::From, text, site.clone());
+        }
+        (self.culprit_site, self.evidence.culprit_stack) = (site, stack);
+    }
+
+    /// Gives the reason and the fix.
+    pub(super) fn explain(&mut self, advice: Advice) {
+        self.say(Label::Why, advice.why);
+        self.fix = advice.fix;
+    }
+
+    /// Gives the fix alone.
+    pub(super) fn advise(&mut self, action: impl AsRef<str>, code: Option<String>) {
+        self.fix = Remedy::new(action, code);
+    }
+}
+
+/// The user's line in a stack, to tell one mistake from another.
+pub(super) fn line_of(stack: Option<&Arc<Stack>>) -> Option<Site> {
+    stack?.site()
+}

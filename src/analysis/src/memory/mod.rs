@@ -1,0 +1,8 @@
+//! Who holds a process's memory, what grows, and how a GPU was divided at a refusal.
+
+pub(crate) mod breakdown;
+pub(crate) mod forward_pass;
+pub(crate) mod growth;
+pub(crate) mod holders;
+pub(crate) mod pools;
+pub(crate) mod refusals;
