@@ -36,7 +36,7 @@ def test_a_job_that_is_waiting(node):
     job.send()
     assert job.wait().stderr == ""
     assert len(node.report()["censuses"]) == 2
-    assert node.report("--redact")["censuses"][0]["holders"][0]["name"] == "state[*]"
+    assert node.report("--redact")["censuses"][0]["holders"][0]["name"] == "state[<key 1>]"
     assert list(node.trace_dir.iterdir()) == node.trace_files()
 
 

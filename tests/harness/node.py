@@ -198,7 +198,18 @@ class Node:
         return self.run_report(self.trace_dir, *arguments, status=status).stdout
 
     def report(self, *arguments: Word, status: int | None = 0) -> Report:
-        return Report(json.loads(self.report_text("--format", "json", *arguments, status=status)))
+        """The JSON report. For any run that is over, it checks that `--redact` says the same."""
+
+        def made(*more: Word) -> Report:
+            text = self.report_text("--format", "json", *arguments, *more, status=status)
+            return Report(json.loads(text))
+
+        report = made()
+        is_over = all(process["end"] in ("exited", "killed") for process in report["processes"])
+        is_over &= all(process.returncode is not None for process in self._processes)
+        if is_over and report.get("redacted") is False:
+            assert made("--redact").diagnosis == report.diagnosis, "--redact changes a finding"
+        return report
 
     def close(self) -> None:
         for peer in self._peers:

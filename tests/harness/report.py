@@ -28,6 +28,24 @@ class Report(Json):
         loud = [finding for finding in self["findings"] if finding["severity"] != "note"]
         return sorted(((finding["id"], finding.get("cause")) for finding in loud), key=str)
 
+    @property
+    def diagnosis(self) -> list[Any]:
+        """All that the findings decide, without the names and sentences in which they say it."""
+
+        def line(site: Json | None) -> int | None:
+            return site and site["line"]
+
+        def decided(finding: Json) -> list[Any]:
+            holder = finding["holder"] or {}
+            return [
+                *(finding[key] for key in ("id", "cause", "severity", "gpu", "pids", "bytes")),
+                *(line(finding[key]) for key in ("site", "culprit_site")),
+                [holder.get(key) for key in ("through", "bytes", "stale")],
+                [(remedy["id"], remedy["enough"]) for remedy in finding["remedies"]],
+            ]
+
+        return [self["run"]["outcome"], *map(decided, self["findings"])]
+
     def process(self, **fields: Any) -> Json:
         """The only process with these values, as in `process(rank=1)` or `process(pid=job.pid)`."""
         found = [p for p in self["processes"] if all(p[k] == v for k, v in fields.items())]

@@ -41,6 +41,7 @@ pub fn analyse(
     let mut report = Report {
         schema: SCHEMA,
         version: gpuwatch_trace::VERSION.into(),
+        redacted: surroundings.redacts(),
         run,
         gpus: memory::gpus(&job, &processes),
         top_sites: memory::top_sites(&job, &processes),

@@ -29,6 +29,8 @@ output! {
         pub schema: u32,
         /// The version of gpuwatch that made the report.
         pub version: String,
+        /// Whether `--redact` has taken out private names.
+        pub redacted: bool,
         /// The run that the report is about.
         pub run: Run,
         /// Every GPU that the run could see, by node and number.
