@@ -97,6 +97,22 @@ data! {
         pub threads: bool,
     }
 
+    /// When the tensors that one holder has from one site were made. Ages are in steps, and that of
+    /// the step under way is 0.
+    #[derive(Copy)]
+    pub struct Born {
+        /// In how many different steps.
+        pub steps: u32,
+        /// The age of the newest.
+        pub newest: u32,
+        /// The age of the oldest.
+        pub oldest: u32,
+        /// How often the site has come into a step with more bytes than ever before.
+        pub gains: u32,
+        /// The age of the latest such step.
+        pub since_gain: u32,
+    }
+
     /// What a step took in tensors, if all of them were on one GPU.
     pub struct StepSize {
         /// The GPU.

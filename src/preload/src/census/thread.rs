@@ -96,13 +96,22 @@ impl Order {
         let Recorder { ledger, sites, .. } = self.recorder;
         contain(|| {
             let tensors = ledger.read(|ledger| ledger.tensors())?;
-            let one_gpu = tensors.iter().all(|tensor| tensor.2 == tensors[0].2);
+            let one_gpu = tensors.iter().all(|tensor| tensor.gpu == tensors[0].gpu);
             let mut words = Vec::new();
-            words.try_reserve_exact(5 * tensors.len()).ok()?;
-            for (address, bytes, gpu, site) in tensors {
+            words.try_reserve_exact(8 * tensors.len()).ok()?;
+            for crate::ledger::LiveTensor {
+                address,
+                bytes,
+                gpu,
+                site,
+                birth,
+            } in tensors
+            {
                 let by_autograd = sites.place(site).autograd;
                 let site = site.map_or(0, |site| u64::from(site) + 1);
                 words.extend([address, bytes, gpu.into(), site, by_autograd.into()]);
+                let born = crate::ledger::Birth::of_all([birth]).unwrap_or_default();
+                words.extend([born.newest, born.gains, born.since_gain].map(u64::from));
             }
             Some((gil.bytes(&words)?, one_gpu))
         })?

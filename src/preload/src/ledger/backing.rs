@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuwatch_trace::{Backing, Ordinal, SiteBytes, SiteId};
+use gpuwatch_trace::{Backing, Ordinal, SiteBytes};
 
 use super::{Block, Ledger, RowId, Space};
 
@@ -20,27 +20,10 @@ pub struct Mapping {
     pub key: u64,
 }
 
-/// An address, its bytes, their GPU and their site.
-type LiveTensor = (u64, u64, Ordinal, Option<SiteId>);
-
 impl Ledger {
     pub fn has_seen_tensors(&self) -> bool {
         let mut accounts = self.accounts.iter();
         accounts.any(|account| account.totals.tensors.is_some())
-    }
-
-    /// The live tensors. `None` if the table is too large.
-    pub fn tensors(&self) -> Option<Vec<LiveTensor>> {
-        let (table, mut all) = (&self.blocks[Space::Tensor as usize], Vec::new());
-        if table.extent() > 2 * MOST_BLOCKS || all.try_reserve_exact(table.iter().count()).is_err()
-        {
-            return None;
-        }
-        all.extend(table.iter().map(|(address, block)| {
-            let row = &self.rows[block.row as usize].totals;
-            (address, block.bytes, row.gpu.unwrap_or(0), row.site)
-        }));
-        Some(all)
     }
 
     /// `None` if the GPU has no tensors, or the tables are too large.

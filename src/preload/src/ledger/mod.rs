@@ -2,6 +2,7 @@
 //! takes constant time. It does no I/O and knows no clock.
 
 mod backing;
+mod births;
 mod blocks;
 mod drift;
 mod report;
@@ -14,6 +15,8 @@ use crate::stack::Place;
 use crate::sys::prefetch;
 
 pub use backing::Mapping;
+use births::Carried;
+pub use births::{Birth, LiveTensor};
 use blocks::Blocks;
 pub use drift::Drift;
 use drift::Watch;
@@ -39,8 +42,16 @@ pub type RowId = u32;
 pub struct Block {
     pub bytes: u64,
     pub row: RowId,
-    /// The context that takes this block with it when it ends.
-    pub owner: Option<ContextId>,
+    /// For a tensor, the step in which it was made. For any other block, the context that takes it
+    /// along as it ends, or 0. One field has both, so that a block fills 16 bytes.
+    origin: u32,
+}
+
+impl Block {
+    pub fn new(bytes: u64, row: RowId, owner: Option<ContextId>) -> Self {
+        let origin = owner.map_or(0, ContextId::get);
+        Self { bytes, row, origin }
+    }
 }
 
 /// How a block went.
@@ -106,6 +117,7 @@ struct Row {
     place: Place,
     /// The number of the latest step in which it allocated.
     step: u64,
+    carried: Carried,
 }
 
 /// The height of the driver's bytes, or of tensors, on one GPU.
@@ -241,6 +253,7 @@ impl Ledger {
             epoch: 0,
             place,
             step: 0,
+            carried: Carried::default(),
         });
         self.row_ids.insert((gpu, kind, site), id);
         Some(id)
@@ -267,15 +280,15 @@ impl Ledger {
         }
     }
 
-    /// Gives a tensor its step, before it is allocated.
+    /// The block for a tensor that is about to be allocated, which is given its step.
     #[inline(always)]
-    pub fn count_step(&mut self, block: Block, callee: Option<Callee>) {
-        let row = &mut self.rows[block.row as usize];
+    pub fn new_tensor(&mut self, bytes: u64, id: RowId, callee: Option<Callee>) -> Block {
+        let row = &mut self.rows[id as usize];
         let tensor = Tensor {
             place: row.place,
             site: row.totals.site,
             gpu: row.totals.gpu.unwrap_or(0),
-            bytes: block.bytes,
+            bytes,
             level: self.accounts[row.account].levels[1].live,
         };
         self.steps.allocate(&tensor, callee);
@@ -283,6 +296,15 @@ impl Ledger {
         row.totals.steps += u64::from(is_new);
         if is_new || row.totals.steps <= 1 {
             row.totals.kept = row.totals.live;
+        }
+        let origin = self.steps.number as u32;
+        if is_new {
+            row.carried.note(row.totals.live, origin);
+        }
+        Block {
+            bytes,
+            row: id,
+            origin,
         }
     }
 
@@ -337,12 +359,13 @@ impl Ledger {
         }
     }
 
-    /// Releases the blocks that go with a context, or with the whole driver.
-    pub fn lose(&mut self, is_lost: impl Fn(&Block) -> bool) {
+    /// Releases the blocks that go with a context or, given none, with the whole driver.
+    pub fn lose(&mut self, context: Option<ContextId>) {
         let mut spaces = std::mem::take(&mut self.blocks);
-        for blocks in &mut spaces {
+        for (space, blocks) in spaces.iter_mut().enumerate() {
+            let has_owners = space != Space::Tensor as usize;
             blocks.retain(|block| {
-                let lost = is_lost(&block);
+                let lost = context.is_none_or(|id| has_owners && block.origin == id.get());
                 if lost {
                     self.lost(block);
                 }

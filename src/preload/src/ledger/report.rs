@@ -200,11 +200,7 @@ mod tests {
                     assert!(ledger.allocate(
                         Space::Device,
                         step,
-                        Block {
-                            bytes,
-                            row,
-                            owner: None
-                        },
+                        Block::new(bytes, row, None),
                         false
                     ));
                     live.push((step, site, bytes));

@@ -17,11 +17,12 @@ Claim = tuple[Optional[Holder], Optional[str], Optional[int]]
 
 class Blocks:
     def __init__(self, packed: bytes) -> None:
-        """Each block is five words: address, bytes, GPU, site + 1, and whether autograd made it."""
+        """Each block is address, bytes, GPU, site + 1, whether autograd made it, and its birth."""
         words = memoryview(packed).cast("Q").tolist()
-        self.sizes = dict(zip(words[::5], words[1::5]))
-        self.places = dict(zip(words[::5], zip(words[2::5], words[3::5])))
-        self.from_autograd = [address for address, flag in zip(words[::5], words[4::5]) if flag]
+        self.sizes = dict(zip(words[::8], words[1::8]))
+        self.places = dict(zip(words[::8], zip(words[2::8], words[3::8])))
+        self.from_autograd = [address for address, flag in zip(words[::8], words[4::8]) if flag]
+        self.births = dict(zip(words[::8], zip(words[5::8], words[6::8], words[7::8])))
         self.claims: dict[int, Claim] = {}
         self.padding: dict[int, int] = {}
         # The blocks whose holders have only small views of them, and those views' bytes.
@@ -86,10 +87,20 @@ class Blocks:
             both[0] += size
             both[1] += count
 
+        births: dict[tuple[Any, ...], set[tuple[int, int, int]]] = {}
+
+        def born(*key: object) -> dict[str, int] | None:
+            found = sorted(births.get(key, ()))
+            if not found or not found[0][1]:
+                return None
+            names = "steps", "oldest", "newest", "gains", "since_gain"
+            return dict(zip(names, (len(found), found[-1][0], *found[0])))
+
         for address, size in self.sizes.items():
             holder, role, module = self.claims.get(address, (None, None, None))
             number = numbers.get(holder) if holder else None
             padding = self.padding.get(address, 0)
+            births.setdefault((*self.places[address], number), set()).add(self.births[address])
             add((*self.places[address], number, role, module), size - padding, 1)
             if padding:
                 add((*self.places[address], number, "other", None), padding, 0)
@@ -97,6 +108,6 @@ class Blocks:
             add((key[0], 0, *key[2:]), *sums.pop(key))
         names = "gpu", "site", "holder", "role", "module", "bytes", "tensors"
         return [
-            dict(zip(names, (gpu, site - 1 if site else None, *rest, *both)))
+            dict(zip(names, (gpu, site - 1 if site else None, *rest, *both)), born=born(gpu, site, rest[0]))
             for (gpu, site, *rest), both in sums.items()
         ]

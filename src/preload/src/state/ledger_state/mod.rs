@@ -143,7 +143,7 @@ impl SharedLedger {
         let (Request { bytes, owner, .. }, from_python) = (request, caller.from_python);
         let (mut state, row) = self.row(caller, request.kind, request.gpu);
         state.catch_up();
-        let block = row.map(|row| Block { bytes, row, owner });
+        let block = row.map(|row| Block::new(bytes, row, owner));
         let block = state.enter(space, key, block, from_python);
         if let Some(block) = block.filter(|_| has_line) {
             let launches = state.launches.total();
@@ -205,12 +205,12 @@ impl SharedLedger {
     pub fn context_closed(&self, id: ContextId, line: trace::Context) {
         let mut state = self.lock();
         state.journal.push(Priority::Event, &Record::Context(line));
-        state.ledger.lose(|block| block.owner == Some(id));
+        state.ledger.lose(Some(id));
         state.sample(Priority::Event, Detail::Complete);
     }
 
     pub fn lose_all(&self) {
-        self.lock().ledger.lose(|_| true);
+        self.lock().ledger.lose(None);
     }
 }
 

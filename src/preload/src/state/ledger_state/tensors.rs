@@ -8,7 +8,7 @@ use gpuwatch_trace::{Granted, Kind, Micros, Ordinal, Record, Refusal};
 
 use super::{Caller, Decoded, SharedLedger, State};
 use crate::journal::Priority;
-use crate::ledger::{Block, Callee, Release, Reported, RowId, Space, Tensor};
+use crate::ledger::{Callee, Release, Reported, RowId, Space, Tensor};
 use crate::stack::{self, Label, Place, python};
 use crate::sys;
 
@@ -251,11 +251,7 @@ impl State {
         from_python: bool,
         callee: Option<Callee>,
     ) {
-        let owner = None;
-        let block = row.map(|row| Block { bytes, row, owner });
-        if let Some(block) = block {
-            self.ledger.count_step(block, callee);
-        }
+        let block = row.map(|row| self.ledger.new_tensor(bytes, row, callee));
         self.enter(Space::Tensor, address, block, from_python);
     }
 }
