@@ -75,6 +75,7 @@ pub use input::*;
 pub use job::numbered_id;
 pub use memory::breakdown::{Contents, Ledger, LedgerRow, RowKind};
 pub use memory::census::{Census, ModuleUse, NamedHolder, Roles};
+pub use memory::fits::{fits, margin};
 pub use memory::holders::Holder;
 pub use model::*;
 pub use remedies::Remedy;

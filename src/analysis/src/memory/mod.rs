@@ -2,6 +2,7 @@
 
 pub(crate) mod breakdown;
 pub(crate) mod census;
+pub(crate) mod fits;
 pub(crate) mod forward_pass;
 pub(crate) mod growth;
 pub(crate) mod holders;
