@@ -1,6 +1,6 @@
 //! The census: what keeps PyTorch's tensors, as the job's Python objects show it.
 
-use crate::{Micros, Ordinal, SiteId, is_default};
+use crate::{Born, Micros, Ordinal, SiteId, is_default};
 
 names! {
     /// `GPUWATCH_CENSUS`: when a census is taken.
@@ -135,6 +135,8 @@ data! {
         pub modules: Vec<CensusModule>,
         /// Every live block of PyTorch's allocator is in one row.
         pub rows: Vec<CensusRow>,
+        /// The largest groups of like tensors, 64 at most, the largest first.
+        pub groups: Vec<CensusGroup>,
         /// Set if the paused thread was calling a model.
         pub forward: Option<ForwardPass>,
         /// How the job trains.
@@ -229,10 +231,40 @@ data! {
         /// For weights and gradients: a place among the census's modules.
         #[serde(default, skip_serializing_if = "is_default")]
         pub module: Option<u32>,
+        /// A place among the census's groups.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub group: Option<u32>,
+        /// When all that its holder has from its site was made; null if that site has carried
+        /// nothing from one step to another.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub born: Option<Born>,
         /// Their bytes, as the allocator rounded them.
         pub bytes: u64,
         /// How many there are.
         pub tensors: u64,
+    }
+
+    /// Tensors that agree in all of these fields, each with a block of its own.
+    #[serde(default)]
+    pub struct CensusGroup {
+        /// The GPU.
+        pub gpu: Ordinal,
+        /// Their role, where an object shows it.
+        pub role: Option<TensorRole>,
+        /// Their shape. For a transposed view or a slice, that of the tensor which it views.
+        pub shape: Vec<u64>,
+        /// Their type as PyTorch names it, such as `float32`.
+        pub dtype: String,
+        /// The autograd node that keeps them for its backward pass, such as `AddmmBackward0`.
+        pub saved_by: Option<String>,
+        /// The node of the operator that computed them, past any views.
+        pub made_by: Option<String>,
+        /// For weights: whether they need no gradients.
+        pub frozen: bool,
+        /// How many there are.
+        pub count: u64,
+        /// Their bytes, as the allocator rounded them.
+        pub bytes: u64,
     }
 
     /// A call of a model that is under way.

@@ -272,6 +272,17 @@ data! {
         /// For kind `tensor`, if the process has run a module.
         #[serde(default, skip_serializing_if = "is_default")]
         pub step: Option<FailedStep>,
+        /// For kind `tensor`: what it was to be, if this PyTorch can tell.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub tensor: Option<RefusedTensor>,
+    }
+
+    /// The tensor that PyTorch was making. The operator is in the site's native frames.
+    pub struct RefusedTensor {
+        /// Its shape.
+        pub shape: Vec<u64>,
+        /// Its type as PyTorch names it, such as `float32`.
+        pub dtype: Option<String>,
     }
 
     /// Which of the driver's blocks hold PyTorch's tensors, going by their addresses.

@@ -161,7 +161,7 @@ objects! {
     }
     Peak { t, at, gpu, tensors, bytes, sites, }
     SiteBytes { kind, site, bytes, }
-    Frame { t, id, [function], [file], [line], [library], [offset], }
+    Frame { t, id, [function], [file], [line], [installed], [library], [offset], }
     Site { t, id, [python], [native], [thread], [main], [grad], [truncated], [autograd], [capturing], }
 }
 

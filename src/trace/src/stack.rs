@@ -18,6 +18,9 @@ data! {
         /// The line in that file.
         #[serde(default, skip_serializing_if = "is_default")]
         pub line: Option<u32>,
+        /// Whether the file is outside `site-packages`, but an installer's `RECORD` lists its package.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub installed: bool,
         /// The path of the shared object or executable.
         #[serde(default, skip_serializing_if = "is_default")]
         pub library: Option<String>,
@@ -59,4 +62,39 @@ data! {
         #[serde(default, skip_serializing_if = "is_default")]
         pub capturing: bool,
     }
+}
+
+impl Frame {
+    /// The PyTorch operator that a native frame is the entry of, such as `matmul`.
+    pub fn operator(&self) -> Option<&str> {
+        /// An overload's name follows its operator's. Most begin with a capital, and these do not.
+        const OVERLOADS: [&str; 8] = [
+            "_dtype",
+            "_device",
+            "_other",
+            "_dim",
+            "_int",
+            "_out",
+            "_memory_format",
+            "_self",
+        ];
+        let mangled = self.function.as_deref()?.strip_prefix("_ZN2at4_ops")?;
+        let rest = mangled.trim_start_matches(|letter: char| letter.is_ascii_digit());
+        let length = mangled[..mangled.len() - rest.len()].parse().ok()?;
+        let (name, method) = rest.split_at_checked(length)?;
+        let begins_overload = |&(at, _): &(usize, &str)| {
+            let is_word = |word| name[at..].strip_prefix(word).is_some_and(ends_word);
+            name[at + 1..].starts_with(char::is_uppercase) || OVERLOADS.into_iter().any(is_word)
+        };
+        let overload = name
+            .match_indices('_')
+            .filter(|(at, _)| *at > 0)
+            .find(begins_overload);
+        let end = overload.map_or(name.len(), |(at, _)| at);
+        method.starts_with("4callE").then(|| &name[..end])
+    }
+}
+
+fn ends_word(rest: &str) -> bool {
+    rest.is_empty() || rest.starts_with('_')
 }
