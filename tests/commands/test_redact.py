@@ -17,6 +17,7 @@ def test_nothing_private_survives_in_any_format(node):
     small_gpus(node, hostname="canaryhost.canarycorp.invalid")
     node.trace_dir = node.dir / "canary traces"
     env = {"USER": "canaryuser", "MASTER_ADDR": "canarymaster", "GPUWATCH_RUN": "canaryrun"}
+    env["GPUWATCH_ARGUMENTS"] = "masked"
     source = STRAY.replace("# stray", "# stray /canarydata").replace("restore", "of_canaryuser")
     script = node.write("canary project/train_canaryhost.py", source)
     waits = "import minicuda as c; c.alloc(c.MiB); print('on'); input()"
@@ -24,7 +25,7 @@ def test_nothing_private_survives_in_any_format(node):
     unrecorded = node.dir / "canaryprogram"
     unrecorded.symlink_to(node.interpreter)
     node.start(unrecorded, other, "canaryarg", record=False).wait_for("on")
-    older = {"GPUWATCH_RUN": "canaryolder", "USER": "canaryother"}
+    older = {"GPUWATCH_RUN": "canaryolder", "USER": "canaryother", "GPUWATCH_ARGUMENTS": "masked"}
     node.start_python(other, "--name=canaryvalue", env=older).wait_for("on")
     starve_rank_0(node, script, "--data", "/canarydisk/set", "canaryword", env=env)
     traces = [path for path in node.trace_files() if b"canaryrun" in path.read_bytes()]

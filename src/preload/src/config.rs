@@ -24,12 +24,24 @@ pub enum GuardMode {
 /// How much of a command line is recorded.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arguments {
+    /// The program's name, without its directory.
+    Name,
     /// The program, and its script or module.
     Program,
     /// Also the names of options, and numbers.
     Safe,
     /// All but what looks like a secret.
     Masked,
+}
+
+impl Arguments {
+    /// For a process that merely shares a GPU with this one, and may be anybody's.
+    pub fn of_strangers(self) -> Self {
+        match self {
+            Self::Masked => Self::Masked,
+            _ => Self::Name,
+        }
+    }
 }
 
 pub struct Config {
@@ -67,7 +79,7 @@ struct Start {
 struct Variables {
     directory: FixedPath,
     off: bool,
-    safe_arguments: bool,
+    masked_arguments: bool,
 }
 
 static START: OnceLock<Start> = OnceLock::new();
@@ -82,14 +94,13 @@ pub fn remember_start() {
             found.directory.0[..value.len()].copy_from_slice(value);
         }
         found.off |= name == settings::SWITCH.as_bytes() && is_one_of(value, OFF);
-        found.safe_arguments |= name == settings::ARGUMENTS.as_bytes() && asks_for_safe(value);
+        found.masked_arguments |= name == settings::ARGUMENTS.as_bytes() && asks_for_masked(value);
     });
     let _ = START.set(Start { cwd, variables });
 }
 
-/// A misspelling must not let secrets through.
-fn asks_for_safe(value: &[u8]) -> bool {
-    !is_one_of(value, &["masked", ""])
+fn asks_for_masked(value: &[u8]) -> bool {
+    is_one_of(value, &["masked"])
 }
 
 /// Whether everything is to pass through. Takes no lock and allocates nothing.
@@ -168,15 +179,15 @@ impl Config {
         setting(settings::ARGUMENTS, "masked or safe; using safe", |value| {
             is_one_of(value, &["masked", "safe"]).then_some(())
         });
-        let safe_arguments = environment::read(settings::ARGUMENTS, asks_for_safe)
-            .or_else(|| Some(START.get()?.variables.safe_arguments));
+        let masked_arguments = environment::read(settings::ARGUMENTS, asks_for_masked)
+            .or_else(|| Some(START.get()?.variables.masked_arguments));
         let file_size_limit = sys::limit(libc::RLIMIT_FSIZE).unwrap_or(u64::MAX);
         Self {
             directory: start_directory().unwrap_or_default().join(directory),
             guard: guard.unwrap_or(GuardMode::Off),
-            arguments: match safe_arguments {
-                Some(true) => Arguments::Safe,
-                _ => Arguments::Masked,
+            arguments: match masked_arguments {
+                Some(true) => Arguments::Masked,
+                _ => Arguments::Safe,
             },
             census: census.unwrap_or_default(),
             max_bytes: max_bytes.unwrap_or(DEFAULT_MAX_BYTES).min(file_size_limit),

@@ -18,8 +18,14 @@ fn is_name(word: &str, marks: &str) -> bool {
         .all(|c| c.is_alphanumeric() || marks.contains(c))
 }
 
+/// Whether it is a number such as a size or a rate. A longer one may be an account or a key.
 fn is_number(word: &str) -> bool {
-    word.contains(|c: char| c.is_ascii_digit()) && word.len() <= 20 && word.parse::<f64>().is_ok()
+    let significant = word.trim_matches(['-', '0', '.']);
+    let digits = significant.bytes().filter(u8::is_ascii_digit).count();
+    word.contains(|c: char| c.is_ascii_digit())
+        && digits <= 7
+        && word.len() <= 20
+        && word.parse::<f64>().is_ok()
 }
 
 /// The place of an interpreter's script or module.
@@ -64,7 +70,10 @@ fn harmless(word: &str) -> String {
         (Some(long), _) if long.len() > 64 || !is_name(long, "._-") => MASK.to_owned(),
         (Some(_), Some(value)) if !is_number(value) => format!("{name}={MASK}"),
         (Some(_), _) => word.to_owned(),
-        _ if word.starts_with('-') => word.chars().take(2).collect(),
+        _ if word.starts_with('-') => match word.char_indices().nth(2) {
+            Some((end, _)) => format!("{}{MASK}", &word[..end]),
+            None => word.to_owned(),
+        },
         _ => MASK.to_owned(),
     }
 }
@@ -84,16 +93,28 @@ pub fn shape(masked: &[String]) -> u16 {
 /// What is kept of a masked command line, cut to about `most` bytes.
 pub fn kept(mut command: Vec<String>, how: Arguments, most: usize) -> Vec<String> {
     if how != Arguments::Masked {
+        if how == Arguments::Name {
+            command.truncate(1);
+            for program in &mut command {
+                // The directory is not needed, and a title's later words may be paths too.
+                let first = program.split(' ').next().unwrap_or("");
+                *program = first.rsplit('/').next().unwrap_or("").to_owned();
+            }
+        }
         let script = script(&command);
         if how == Arguments::Program {
             command.truncate(script.map_or(1, |place| place + 1));
         }
+        let mut after_password = false;
         for (place, word) in command.iter_mut().enumerate() {
+            // Many programs take a password so, and one may be all digits.
+            let is_password = std::mem::replace(&mut after_password, word == "-p");
             *word = match word.split(' ').next().unwrap_or("") {
                 // A process that gives itself a title may put its arguments in it.
                 program if place == 0 && is_name(program, "/._-+:") => program.to_owned(),
                 _ if Some(place) == script => continue,
                 _ if word.starts_with(SPAWNED) => format!("{SPAWNED}{MASK}"),
+                _ if is_password && !word.starts_with('-') => MASK.to_owned(),
                 _ => harmless(word),
             };
         }
@@ -121,17 +142,21 @@ mod tests {
         let cases = [
             (
                 "python3|-u|a/train.py|--lr|1e-3|--to|x|-phunter2|k=v",
-                "python3 -u a/train.py --lr 1e-3 --to *** -p ***",
+                "python3 -u a/train.py --lr 1e-3 --to *** -p*** ***",
             ),
             (
                 "python|-W|x|-m|a.b|--n=-4|--s=x|--password|1234",
                 "python -W *** -m a.b --n=-4 --s=*** --password ***",
             ),
-            ("python|-uc|code|x", "python -u *** ***"),
-            ("python|-mpkg|x", "python -m ***"),
-            ("bash|-lc|run", "bash -l ***"),
+            ("python|-uc|code|x", "python -u*** *** ***"),
+            ("python|-mpkg|x", "python -m*** ***"),
+            ("bash|-lc|run", "bash -l*** ***"),
             ("bash|-o|pipefail|job.sh|x", "bash -o *** job.sh ***"),
             ("serve|x.py|--a b|inf", "serve *** *** ***"),
+            (
+                "serve|-p|1234|-b|8|4111111111111111|1000000000|0.000125",
+                "serve -p *** -b 8 *** 1000000000 0.000125",
+            ),
             ("ray::Worker.train --to x", "ray::Worker.train"),
         ];
         for (words, expected) in cases {

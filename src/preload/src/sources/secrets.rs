@@ -9,7 +9,9 @@ const SECRET_ENDINGS: &[&str] = &[
     "authorization", "signature", "cookie", "webhook", "bearer", "jwt",
 ];
 /// Or if one of its words is one of these.
-const SECRET_WORDS: &[&str] = &["pass", "pw", "pwd", "auth", "sig", "pat", "dsn", "cred"];
+const SECRET_WORDS: &[&str] = &[
+    "pass", "pw", "pwd", "auth", "sig", "pat", "dsn", "cred", "otp",
+];
 /// How well-known services start their tokens.
 const TOKEN_STARTS: &[&str] = &[
     "hf_",
