@@ -1,10 +1,11 @@
 """--fail-on, --allow, --baseline and --fail-on-growth."""
 
+import shutil
 import textwrap
 
 import pytest
 
-from harness import MiB, line_of
+from harness import GPUWATCH, MiB, line_of
 from harness.jobs import STRAY, small_gpus, starve_rank_0
 
 STRAYED = ("stray-context", "default-device")
@@ -111,9 +112,55 @@ def test_gpus_go_by_their_names_where_only_one_run_has_ranks(node, elsewhere):
     ]
 
 
-def test_a_run_compared_with_itself_has_nothing_new_and_says_why(node):
-    record(small_gpus(node))
-    assert "with itself" in node.run_report("--baseline=trace", "--fail-on=warning").stderr
+def test_a_gate_with_nothing_to_compare_cannot_pass(node, elsewhere):
+    record(node, GPUWATCH_RUN="only")
+    elsewhere.python("import minicuda; minicuda.init()")
+    shutil.copytree(node.trace_dir, node.dir / "copy")
+
+    assert "with itself" in node.run_report("--baseline=trace").stderr
+    for gate in ("--fail-on=warning", "--fail-on-growth=5%"):
+        for words in (
+            ["--baseline=trace"],
+            ["--baseline=copy"],
+            ["--baseline=trace", "--baseline-run=only"],
+            ["--baseline", elsewhere.trace_dir],
+            ["--baseline=trace", elsewhere.trace_dir],
+        ):
+            assert "nothing to compare" in node.run_report(*words, gate, status=2).stderr
+
+
+def test_a_gate_covers_every_job_unless_one_is_named(node):
+    record(small_gpus(node), GPUWATCH_RUN="strays")
+    record(node, "fixed", GPUWATCH_RUN="sound")
+
+    gated = node.run_report("--fail-on=warning", status=1)
+
+    assert "is met by 1 finding in run strays" in gated.stderr
+    assert "stray-context" not in gated.stdout
+    node.run_report("--fail-on=warning", "--run=sound")
+
+
+def test_each_job_is_compared_with_its_own_earlier_run(node):
+    """The small job doubles, which the large one, before and after it, must not hide."""
+    source = "import os, minicuda as cuda; cuda.alloc(int(os.environ['{}']) * cuda.MiB)"
+    small, large, new = (node.write(f"{it}.py", source.format(it)) for it in ("S", "L", "N"))
+
+    def pipeline(*scripts, size, status, options=()):
+        line = "; ".join(f"S={size} L=900 N=1 {node.interpreter} {it}" for it in scripts)
+        return node.run(GPUWATCH, "run", *options, "sh", "-c", line, record=False, status=status)
+
+    pipeline(small, large, size=100, status=0, options=["--dir=main"])
+    gate = ["--baseline=main", "--fail-on-growth=5%"]
+    pipeline(large, small, size=100, status=0, options=["--dir=same", *gate])
+    grown = pipeline(small, large, size=200, status=1, options=gate)
+    unknown = pipeline(new, large, small, size=100, status=2, options=["--dir=more", *gate])
+
+    assert "rose by 100 MiB from 100 MiB in run" in grown.stderr
+    assert "+100 MiB" in grown.stdout
+    assert "nothing to compare" in unknown.stderr
+    node.run_report(node.trace_dir, *gate, status=1)
+    shutil.copytree(node.dir / "main", node.trace_dir / "earlier")
+    node.run_report(node.trace_dir, "--baseline=trace", "--fail-on-growth=5%", status=1)
 
 
 def test_a_runs_own_directory_gives_the_job_before_it(node):

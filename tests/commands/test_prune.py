@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import signal
 import time
 
 import pytest
 
-from harness import GPUWATCH
+from harness import GPUWATCH, wait_until
+from harness.sandbox import sandbox
 
 WORK = "import minicuda as cuda; cuda.alloc(cuda.MiB)"
 DAY = 86400
@@ -83,6 +85,59 @@ def test_a_running_job_stays_whole(node):
 
     assert "kept live: it is still running" in prune(node, "--keep-runs", 0).stdout
     assert (runs(node), len(node.trace_files())) == (["live"], 2)
+
+
+def between_stages(node, *before, **options):
+    """A first stage has run out of memory, and a second waits for a line of input."""
+    fails, works = node.script(WORK + "; cuda.alloc(1 << 40)"), node.script(WORK)
+    stages = f"{node.interpreter} {fails}; echo between; read _; {node.interpreter} {works}"
+    return node.start(*before, "sh", "-c", stages, **options).wait_for("between")
+
+
+@pytest.mark.parametrize("own_pids", [False, True])
+def test_gpuwatch_run_is_kept_between_its_stages(node, own_pids):
+    before = sandbox(own_pids=True) if own_pids else []
+    job = between_stages(node, *before, GPUWATCH, "run", "--fail-on=error", record=False)
+    [first] = node.trace_files()
+
+    for path in (node.trace_dir, first.parent):
+        said = node.run(GPUWATCH, "prune", path, "--keep-runs=0", record=False).stdout
+        assert "the command that started it is still running" in said
+    job.send()
+
+    assert "out-of-memory" in job.wait(1).stdout
+    prune(node, "--keep-runs", 0)
+    assert list(node.trace_dir.iterdir()) == []
+
+
+def test_a_named_run_is_kept_between_its_attempts(node):
+    job = between_stages(node, env={"GPUWATCH_RUN": "staged"})
+
+    assert "kept staged" in prune(node, "--keep-runs", 0).stdout
+    job.wait()
+    assert "deleted staged: 2 files" in prune(node, "--keep-runs", 0).stdout
+
+
+def test_what_a_killed_gpuwatch_run_left_goes(node):
+    between_stages(node, GPUWATCH, "run", record=False).close()
+
+    prune(node, "--keep-runs", 0)
+
+    assert list(node.trace_dir.iterdir()) == []
+
+
+def test_a_paused_job_in_another_pid_namespace_is_kept_while_its_writer_lives(node):
+    script = node.script(WORK + "; print('up'); input()")
+    job = node.start(*sandbox(own_pids=True), node.interpreter, script).wait_for("up")
+    os.killpg(job.pid, signal.SIGSTOP)
+    [path] = node.trace_files()
+    age(path, 2)
+
+    assert "it is still running" in prune(node, "--older-than", "1h").stdout
+    assert node.report().process()["end"] == "running"
+    job.close()
+    age(path, 2)
+    wait_until(lambda: "deleted 1 of 1" in prune(node, "--keep-runs", 0).stdout)
 
 
 def test_a_job_elsewhere_whose_recording_stopped_may_still_run(node):

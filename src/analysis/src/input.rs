@@ -16,6 +16,8 @@ pub struct Observed {
     pub alive: Option<bool>,
     /// Its parent now, if it is alive.
     pub parent: Option<u32>,
+    /// Whether its recorder holds the file's lock, and so is alive wherever it is.
+    pub locked: bool,
     /// How long ago the file was last written.
     pub file_age_us: Option<u64>,
     /// Whether the trace's end could not be read, so that a missing `exit` proves nothing.

@@ -89,13 +89,15 @@ pub fn findings(report: &Report, least: Severity) -> Option<String> {
     let (kind, severities): (_, Vec<_>) = match &report.baseline {
         Some(comparison) => (
             "new finding",
-            comparison.new.iter().map(|new| new.severity).collect(),
+            Comparison::told(&comparison.new)
+                .map(|new| new.severity)
+                .collect(),
         ),
         None => (
             "finding",
             report
-                .groups
-                .iter()
+                .told()
+                .into_iter()
                 .map(|group| report.lead(group).severity)
                 .collect(),
         ),

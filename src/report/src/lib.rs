@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod baseline;
 pub mod commands;
 mod failure;
 mod gate;

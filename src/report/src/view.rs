@@ -4,8 +4,10 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use gpuwatch_analysis::words::some_of;
 use gpuwatch_analysis::{Report, Severity, compare};
 
+use crate::baseline::{self, Pair};
 use crate::gate::{self, Allowance, Growth};
 use crate::load::{self, Traces};
 use crate::render::{self, Format};
@@ -45,7 +47,7 @@ pub struct ViewArgs {
     )]
     allow: Vec<Allowance>,
 
-    /// Compare with the newest run in these traces; if they hold this run, with the one before it
+    /// Compare with the same job's newest run in these traces; if they hold this run, with an earlier one
     #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::AnyPath, help_heading = "Gates")]
     baseline: Option<PathBuf>,
 
@@ -92,6 +94,18 @@ pub fn check_output(format: Format, file: Option<&Path>) -> Result<(), Failure> 
     }
 }
 
+/// The run that is shown. Unless one is named, the gates cover every job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shown<'a> {
+    Run(&'a str),
+    Newest,
+    /// One that fails a gate, or has the most severe error or warning; of equals, the newest.
+    Worst,
+}
+
+/// The ids of a run, which is the newest by default, and of the baseline's run for it.
+type Ids = (Option<String>, Option<String>);
+
 /// Arguments that have been checked, with their baseline read.
 pub struct View<'a> {
     arguments: &'a ViewArgs,
@@ -120,13 +134,6 @@ impl<'a> View<'a> {
         })
     }
 
-    fn analyse(&self, traces: &mut Traces, run: Option<&str>) -> Result<Report, Failure> {
-        traces.set_redacted(self.arguments.redact);
-        let mut report = traces.report(run)?;
-        gate::allow(&mut report, &self.arguments.allow);
-        Ok(report)
-    }
-
     pub fn list_runs(self, traces: &mut Traces) -> Result<ExitCode, Failure> {
         let arguments = self.arguments;
         if !matches!(arguments.format, Format::Text | Format::Json) {
@@ -142,45 +149,56 @@ impl<'a> View<'a> {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// The run with the most severe error or warning; of equals, the newest. Against a baseline
-    /// there is none, as it would be compared with a run of something else.
-    pub fn worst_run(&self, traces: &mut Traces) -> Option<String> {
-        if self.baseline.is_some() {
-            return None;
-        }
-        let severities = run_ids(traces).into_iter().rev().filter_map(|(id, _)| {
-            let worst = self.analyse(traces, Some(&id)).ok()?.worst()?;
-            (worst > Severity::Note).then_some((worst, id))
-        });
-        Some(severities.max_by_key(|&(worst, _)| worst)?.1)
-    }
-
-    /// The baseline's newest run or, if it holds the run in `report`, the job before that.
-    fn analyse_baseline(&self, traces: &mut Traces, report: &Report) -> Result<Report, Failure> {
-        let (runs, start) = (run_ids(traces), report.run.started_unix_us);
-        let own = runs.iter().position(|&(_, started)| started == start);
-        let (None, Some(own)) = (&self.arguments.baseline_run, own) else {
-            return self.analyse(traces, self.arguments.baseline_run.as_deref());
+    /// The runs to look at, the newest first, and the id of the baseline's run for each.
+    fn pairs(&mut self, traces: &mut Traces, shown: Shown) -> Result<Vec<Ids>, Failure> {
+        let asked = match shown {
+            Shown::Run(id) => Some(id),
+            Shown::Newest | Shown::Worst => None,
         };
-        for (id, _) in &runs[own + 1..] {
-            // A process that only asked whether CUDA is there is no job.
-            let earlier = self.analyse(traces, Some(id))?;
-            if earlier.gpus.iter().any(|gpu| gpu.used) || !earlier.findings.is_empty() {
-                return Ok(earlier);
-            }
+        let wants_all = shown == Shown::Worst || self.arguments.has_gate();
+        if self.baseline.is_none() && (asked.is_some() || !wants_all) {
+            return Ok(vec![(asked.map(str::to_owned), None)]);
         }
-        complain(
-            "gpuwatch: the baseline holds no earlier run, so this run is compared with itself",
-        );
-        self.analyse(traces, Some(&runs[own].0))
+        let mut runs = if asked.is_some() {
+            Vec::new()
+        } else {
+            traces.jobs()
+        };
+        if runs.is_empty() {
+            runs.push(traces.report(asked)?.run);
+        }
+        let Some(baseline) = &mut self.baseline else {
+            return Ok(Vec::from_iter(
+                runs.into_iter().map(|run| (Some(run.id), None)),
+            ));
+        };
+        let (jobs, chosen) = (baseline.jobs(), self.arguments.baseline_run.as_deref());
+        let chosen = chosen.map(|id| baseline.report(Some(id))).transpose()?;
+        let pairs = baseline::pair(&runs, &jobs, chosen.as_ref().map(|report| &report.run));
+        let ids = |(run, other): Pair| (Some(run.id.clone()), other.map(|it| it.id.clone()));
+        let most = if wants_all { usize::MAX } else { 1 };
+        let mut pairs = Vec::from_iter(pairs.into_iter().map(ids).take(most));
+        if let [(_, other @ None)] = &mut pairs[..]
+            && !self.arguments.has_gate()
+            && let Some(own) = jobs.iter().find(|it| it.traces == runs[0].traces)
+        {
+            complain(
+                "gpuwatch: the baseline holds no earlier run, so this run is compared with itself",
+            );
+            *other = Some(own.id.clone());
+        }
+        Ok(pairs)
     }
 
-    /// Writes the report on one run, and says whether it passes the gates.
-    pub fn show(mut self, traces: &mut Traces, run: Option<&str>) -> Result<ExitCode, Failure> {
+    /// The report on one run, with its comparison and the gates that it fails.
+    fn judge(&mut self, traces: &mut Traces, (run, other): &Ids) -> Result<Report, Failure> {
         let arguments = self.arguments;
-        let mut report = self.analyse(traces, run)?;
-        if let Some(mut traces) = self.baseline.take() {
-            let before = self.analyse_baseline(&mut traces, &report)?;
+        let mut report = analyse(arguments, traces, run.as_deref())?;
+        // A run that used no GPU would pass any comparison.
+        if let (Some(baseline), Some(other)) = (&mut self.baseline, other)
+            && (load::is_job(&report) || !arguments.has_gate())
+        {
+            let before = analyse(arguments, baseline, Some(other))?;
             report.baseline = Some(compare(&before, &report));
         }
         let least = arguments.fail_on.map(|least| match least {
@@ -191,6 +209,59 @@ impl<'a> View<'a> {
         let growth = report.baseline.as_ref().zip(arguments.fail_on_growth);
         let growth = growth.and_then(|(comparison, limit)| gate::growth(comparison, limit));
         report.failed_gates = findings.into_iter().chain(growth).collect();
+        Ok(report)
+    }
+
+    /// Writes the report on one run, and says whether all that the gates cover pass them.
+    pub fn show(mut self, traces: &mut Traces, shown: Shown) -> Result<ExitCode, Failure> {
+        let (arguments, pairs) = (self.arguments, self.pairs(traces, shown)?);
+        let (mut chosen, mut failed, mut uncompared) = (None::<Report>, Vec::new(), Vec::new());
+        let badness = |report: &Report| {
+            let worst = report.worst().filter(|&worst| worst > Severity::Note);
+            (!report.failed_gates.is_empty(), worst)
+        };
+        for pair in &pairs {
+            let report = self.judge(traces, pair)?;
+            let id = &report.run.id;
+            failed.extend(report.failed_gates.iter().map(|reason| match pairs.len() {
+                1 => reason.clone(),
+                _ => format!("{reason} in run {id}"),
+            }));
+            if self.baseline.is_some() && report.baseline.is_none() {
+                uncompared.push(id.clone());
+            }
+            let is_worse =
+                |kept: &Report| shown == Shown::Worst && badness(&report) > badness(kept);
+            if chosen.as_ref().is_none_or(is_worse) {
+                chosen = Some(report);
+            }
+        }
+        let mut report = chosen.unwrap_or_else(Report::empty);
+        if shown == Shown::Worst && pairs.len() > 1 {
+            let which = match badness(&report) {
+                (false, None) => "the last job",
+                _ => "the one with the worst finding",
+            };
+            let runs = pairs.len();
+            complain(&format!(
+                "gpuwatch: the command made {runs} runs; this report is on {which}"
+            ));
+        }
+        // With no comparison at all, nothing is known to be new.
+        if uncompared.len() == pairs.len() {
+            failed.clear();
+        }
+        let is_open = arguments.has_gate() && !uncompared.is_empty();
+        let undecided = format!(
+            "nothing to compare with run {}: the baseline has no earlier run of that job, or the \
+             run used no GPU",
+            some_of(&uncompared, 5)
+        );
+        report.failed_gates = failed.clone();
+        report
+            .failed_gates
+            .extend(is_open.then(|| undecided.clone()));
+
         // The text report has the warnings too, and a terminal need not show them twice.
         let on_screen = arguments.output.is_none() && io::stdout().is_terminal();
         if arguments.format != Format::Text || !on_screen {
@@ -200,20 +271,27 @@ impl<'a> View<'a> {
         output::emit(arguments.output.as_deref(), |out| {
             render::write(arguments.format, &report, &style, out)
         })?;
-
-        let reasons = &report.failed_gates;
-        reasons
+        let lines = failed
             .iter()
-            .for_each(|reason| complain(&format!("gpuwatch: {reason}")));
-        Ok(ExitCode::from(u8::from(!reasons.is_empty())))
+            .chain((!uncompared.is_empty()).then_some(&undecided));
+        lines.for_each(|line| complain(&format!("gpuwatch: {line}")));
+        Ok(ExitCode::from(match (failed.is_empty(), is_open) {
+            (false, _) => 1,
+            (true, true) => 2,
+            (true, false) => 0,
+        }))
     }
 }
 
-/// Each run's id, as `--run` takes it, and its start. The newest comes first.
-fn run_ids(traces: &mut Traces) -> Vec<(String, u64)> {
-    traces.set_redacted(false);
-    let runs = traces.runs().into_iter();
-    runs.map(|run| (run.id, run.started_unix_us)).collect()
+fn analyse(
+    arguments: &ViewArgs,
+    traces: &mut Traces,
+    run: Option<&str>,
+) -> Result<Report, Failure> {
+    traces.set_redacted(arguments.redact);
+    let mut report = traces.report(run)?;
+    gate::allow(&mut report, &arguments.allow);
+    Ok(report)
 }
 
 fn warn(warnings: &[String]) {

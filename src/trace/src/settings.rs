@@ -20,6 +20,10 @@ pub const MAX_MB: &str = "GPUWATCH_MAX_MB";
 /// The longest silence of a live process.
 pub const HEARTBEAT_MS: u64 = 5000;
 
+/// The byte of a trace that its recorder keeps locked. It lies past any end, as some file systems
+/// let nobody read what is locked.
+pub const LOCKED_BYTE: u64 = 1 << 48;
+
 /// Whether a variable's value is one of some words, in any case.
 pub fn is_one_of(value: &[u8], words: &[&str]) -> bool {
     let value = value.trim_ascii();

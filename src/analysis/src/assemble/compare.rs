@@ -120,6 +120,7 @@ fn mistakes(report: &Report) -> Groups<(FindingId, Option<Cause>, Function), Vec
             site: lead.site.clone(),
             summary: told.summary.clone(),
             bytes: sizes.reduce(u64::saturating_add),
+            is_told: lead.is_told,
         });
     }
     groups

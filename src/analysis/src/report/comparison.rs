@@ -37,6 +37,9 @@ output! {
         pub summary: String,
         /// The sum of its findings' `bytes`.
         pub bytes: Option<u64>,
+        /// Whether an `out-of-memory` error tells a reader of the same leak.
+        #[serde(skip)]
+        pub is_told: bool,
     }
 
     /// A GPU's peak in both runs. GPUs are matched by the rank that works there.
@@ -60,5 +63,16 @@ output! {
         pub before_bytes: u64,
         /// Its bytes in this run.
         pub after_bytes: u64,
+    }
+}
+
+impl Comparison {
+    /// One of the lists for a reader, who is not told again of the leak that an error has named.
+    pub fn told(list: &[ComparedFinding]) -> impl Iterator<Item = &ComparedFinding> {
+        let is_error = |one: &ComparedFinding| {
+            (one.id, one.severity) == (FindingId::OutOfMemory, Severity::Error)
+        };
+        let has_error = list.iter().any(is_error);
+        list.iter().filter(move |one| !(has_error && one.is_told))
     }
 }

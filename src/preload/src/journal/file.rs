@@ -44,6 +44,18 @@ fn out_of_the_way(file: File) -> File {
     }
 }
 
+/// Tells readers in any PID namespace that the writer lives. A forked child does not inherit this
+/// sort of lock. Where the file system has none, readers go by the heartbeat.
+fn lock(file: &File) {
+    // SAFETY: the request is plain data and outlives the call, and the descriptor is open.
+    unsafe {
+        let mut request: libc::flock = std::mem::zeroed();
+        request.l_type = libc::F_WRLCK as _;
+        (request.l_start, request.l_len) = (settings::LOCKED_BYTE as _, 1);
+        libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &raw const request);
+    }
+}
+
 impl TraceFile {
     pub fn create(directory: &Path, name: &str) -> io::Result<Self> {
         // SAFETY: `geteuid` has no preconditions.
@@ -60,6 +72,7 @@ impl TraceFile {
             .mode(0o600)
             .open(&path)?;
         let file = out_of_the_way(file);
+        lock(&file);
         Ok(Self {
             identity: file_identity(file.as_raw_fd()),
             file: ManuallyDrop::new(file),
@@ -89,8 +102,10 @@ impl TraceFile {
             .append(true)
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
         let file = out_of_the_way(options.open(&self.path).ok()?);
-        (file_identity(file.as_raw_fd()) == self.identity)
-            .then(|| self.file = ManuallyDrop::new(file))
+        (file_identity(file.as_raw_fd()) == self.identity).then(|| {
+            lock(&file);
+            self.file = ManuallyDrop::new(file)
+        })
     }
 
     /// Writes the line that says that recording stopped, in place of the last few if need be. Where

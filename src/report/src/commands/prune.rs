@@ -10,7 +10,7 @@ use std::time::Duration;
 use gpuwatch_analysis::words::{bytes, count};
 use gpuwatch_analysis::{End, Run};
 
-use crate::load::{Stored, Traces, number_file};
+use crate::load::{RunLock, Stored, Traces, number_file};
 use crate::render::text::page::Page;
 use crate::terminal::{Color, Style};
 use crate::{Failure, output, units};
@@ -21,7 +21,8 @@ Examples:
   gpuwatch prune /trace --keep-runs 20
   gpuwatch prune /trace --max-size 10GB --keep-runs 3  the oldest first, but never the last three";
 
-/// A process on another machine that has been silent for less may only be stalled.
+/// Not every file system shows another machine's locks. A process there that has been silent for
+/// less may only be stalled.
 const LONG_SILENCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, clap::Args)]
@@ -90,6 +91,8 @@ impl OnDisk<'_> {
         };
         if ends.values().any(|&end| end == End::Running) {
             Some("it is still running")
+        } else if self.files.iter().any(|file| file.is_in_progress()) {
+            Some("the command that started it is still running")
         } else if may_live {
             Some("it may still be running on another machine")
         } else if self.files.iter().any(is_linked) {
@@ -127,9 +130,10 @@ impl OnDisk<'_> {
             *folder != root && name.as_encoded_bytes().starts_with(b"run-")
         };
         let folders = self.files.iter().filter_map(|file| file.path.parent());
-        folders
-            .filter(is_own)
-            .for_each(|folder| _ = fs::remove_dir(folder));
+        for folder in folders.filter(is_own) {
+            RunLock::clear(folder);
+            let _ = fs::remove_dir(folder);
+        }
         Ok(())
     }
 }

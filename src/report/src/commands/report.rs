@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use crate::Failure;
 use crate::load::Traces;
-use crate::view::{View, ViewArgs};
+use crate::view::{Shown, View, ViewArgs};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -17,7 +17,8 @@ Examples:
   gpuwatch-report --format html --redact -o report.html     for a bug report
   gpuwatch-report --baseline main/ --fail-on warning --fail-on-growth 5%
 
-Exit status: 0 analysed, 1 a gate is met, 2 bad usage or no readable trace.";
+Exit status: 0 analysed, 1 a gate is met, 2 bad usage, no readable trace or no \
+baseline run to compare with.";
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ReportArgs {
@@ -33,7 +34,7 @@ pub struct ReportArgs {
     #[arg(long, conflicts_with_all = ["run", "fail_on", "baseline"])]
     list_runs: bool,
 
-    /// Report on this run, not the newest; the start of its id is enough
+    /// Report on this run, not the newest, and gate it alone; the start of its id is enough
     #[arg(long, value_name = "ID")]
     run: Option<String>,
 
@@ -47,6 +48,9 @@ pub fn report(arguments: &ReportArgs) -> Result<ExitCode, Failure> {
     traces.refresh(io::stderr().is_terminal())?;
     match arguments.list_runs {
         true => view.list_runs(&mut traces),
-        false => view.show(&mut traces, arguments.run.as_deref()),
+        false => {
+            let shown = arguments.run.as_deref().map_or(Shown::Newest, Shown::Run);
+            view.show(&mut traces, shown)
+        }
     }
 }

@@ -8,6 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use gpuwatch_analysis::{SourceLine, Surroundings, words};
 use gpuwatch_trace::Process;
+use gpuwatch_trace::variables::GPUWATCH_RUN;
 use rustix::process::{Pid, test_kill_process};
 
 /// Source files are read this far, and their lines shown this long, at most.
@@ -44,17 +45,45 @@ impl Machine {
 
     /// Whether a traced process is alive, if that can be seen from here, and its parent now.
     pub fn look_for(&self, process: &Process) -> (Option<bool>, Option<u32>) {
+        self.look_beside(process, process.pid, process.start_ticks)
+    }
+
+    /// Whether an ancestor still lives that was started with the process's `GPUWATCH_RUN`. That
+    /// may start the run's next attempt.
+    pub fn goes_on_under_its_name(&self, process: &Process) -> bool {
+        let Some(name) = process.env.get(GPUWATCH_RUN).filter(|it| !it.is_empty()) else {
+            return false;
+        };
+        let entry = format!("{GPUWATCH_RUN}={name}");
+        process.ancestors.iter().any(|above| {
+            let has_it = |all: Vec<u8>| {
+                all.split(|&byte| byte == 0)
+                    .any(|it| it == entry.as_bytes())
+            };
+            self.look_beside(process, above.pid, above.start_ticks).0 == Some(true)
+                && fs::read(format!("/proc/{}/environ", above.pid)).is_ok_and(has_it)
+        })
+    }
+
+    /// As `look_for`, for any process in the namespace of a traced one.
+    fn look_beside(
+        &self,
+        traced: &Process,
+        pid: u32,
+        start_ticks: Option<u64>,
+    ) -> (Option<bool>, Option<u32>) {
         let here = self.boot_id.is_some()
             && self.pid_ns.is_some()
-            && (&self.boot_id, self.pid_ns) == (&process.boot_id, process.pid_ns);
-        let Some(pid) = i32::try_from(process.pid)
+            && (&self.boot_id, self.pid_ns) == (&traced.boot_id, traced.pid_ns);
+        let path = format!("/proc/{pid}/stat");
+        let Some(pid) = i32::try_from(pid)
             .ok()
             .and_then(Pid::from_raw)
             .filter(|_| here)
         else {
             return (None, None);
         };
-        let Ok(stat) = fs::read(format!("/proc/{}/stat", process.pid)) else {
+        let Ok(stat) = fs::read(path) else {
             // `/proc` can hide other users' processes. Signal 0 only asks, and sends nothing.
             return (
                 (test_kill_process(pid) == Err(rustix::io::Errno::SRCH)).then_some(false),
@@ -75,7 +104,7 @@ impl Machine {
             return (None, None);
         };
         let dead = matches!(fields[0], "Z" | "X") && threads <= 1;
-        let alive = !dead && process.start_ticks.is_none_or(|ticks| ticks == started);
+        let alive = !dead && start_ticks.is_none_or(|ticks| ticks == started);
         (Some(alive), u32::try_from(parent).ok().filter(|_| alive))
     }
 }

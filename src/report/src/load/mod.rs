@@ -3,6 +3,7 @@
 mod decode;
 mod file;
 mod find;
+mod locks;
 mod machine;
 mod request;
 mod stored;
@@ -20,6 +21,7 @@ use gpuwatch_analysis::{End, Input, Observed, Report, Run, Shared};
 use crate::Failure;
 use file::{Contents, Part};
 use find::{Found, Stamp};
+pub use locks::RunLock;
 use machine::Machine;
 pub use request::askable;
 pub use stored::{Stored, number_file};
@@ -240,6 +242,15 @@ impl Traces {
         })
     }
 
+    /// The runs that are jobs, the newest first, under the ids that `--run` takes.
+    pub fn jobs(&mut self) -> Vec<Run> {
+        self.set_redacted(false);
+        let runs = self.runs();
+        let reports = runs.iter().zip(self.reports(&runs));
+        let jobs = reports.filter(|(_, report)| report.as_ref().is_some_and(is_job));
+        Vec::from_iter(jobs.map(|(run, _)| run.clone()))
+    }
+
     /// Trouble with a report's traces, and with files whose run is not known.
     pub fn warnings(&self, report: Option<&Report>) -> Vec<String> {
         let processes = || report.iter().flat_map(|report| &report.processes);
@@ -331,6 +342,11 @@ impl Traces {
     }
 }
 
+/// A process that only asked whether CUDA is there is no job.
+pub fn is_job(report: &Report) -> bool {
+    report.gpus.iter().any(|gpu| gpu.used) || !report.findings.is_empty()
+}
+
 fn read_and_observe(
     found: &Found,
     contents: &mut Contents,
@@ -361,6 +377,8 @@ fn read_and_observe(
         .map(|modified| modified.elapsed().unwrap_or_default().as_micros() as u64);
     for part in &mut contents.parts {
         part.observed.file_age_us = age;
+        let is_in_doubt = part.observed.alive.is_none() && !part.trace.exited();
+        part.observed.locked = is_in_doubt && locks::has_writer(&found.path);
     }
 }
 

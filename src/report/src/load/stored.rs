@@ -10,6 +10,8 @@ use gpuwatch_analysis::Observed;
 use super::Traces;
 use super::file::{Contents, Part};
 use super::find::stamp;
+use super::locks::{RunLock, has_writer};
+use super::machine::Machine;
 
 const NUMBER_MARK: &str = ".run-number-";
 
@@ -17,6 +19,7 @@ const NUMBER_MARK: &str = ".run-number-";
 pub struct Stored<'a> {
     pub path: &'a Path,
     contents: &'a Contents,
+    machine: &'a Machine,
 }
 
 impl Stored<'_> {
@@ -42,6 +45,15 @@ impl Stored<'_> {
             .chain(self.contents.modified);
         let latest = times.max().unwrap_or_else(SystemTime::now);
         latest.elapsed().unwrap_or_default()
+    }
+
+    /// Whether its recorder, or the command that started that, may still add to its run.
+    pub fn is_in_progress(&self) -> bool {
+        let real = fs::canonicalize(self.path).unwrap_or_default();
+        let mut headers = self.contents.parts.iter().map(|part| part.trace.header());
+        has_writer(self.path)
+            || real.ancestors().skip(1).any(RunLock::is_held)
+            || headers.any(|header| self.machine.goes_on_under_its_name(header))
     }
 
     /// Whether it holds nothing but lines of traces. Only the last may be cut off.
@@ -80,6 +92,7 @@ impl Traces {
         Vec::from_iter(with_traces.map(|(found, contents)| Stored {
             path: &found.path,
             contents,
+            machine: &self.machine,
         }))
     }
 

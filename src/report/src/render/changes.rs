@@ -40,9 +40,9 @@ fn remarks(report: &Report, comparison: &Comparison) -> Vec<String> {
         "Compared with run {} of {}: {}, {} gone, {} unchanged.",
         run.id,
         date(run.started_unix_us),
-        count(new.len(), "new finding"),
-        gone.len(),
-        comparison.unchanged.len(),
+        count(Comparison::told(new).count(), "new finding"),
+        Comparison::told(gone).count(),
+        Comparison::told(&comparison.unchanged).count(),
     )];
     for (name, outcome, complete) in [
         ("The baseline", run.outcome, comparison.complete),
@@ -86,7 +86,7 @@ fn mistakes(comparison: &Comparison) -> Table {
         ("unchanged", &comparison.unchanged),
     ];
     let rows = lists.into_iter().flat_map(|(state, list)| {
-        list.iter().map(move |mistake| {
+        Comparison::told(list).map(move |mistake| {
             vec![
                 state.to_owned(),
                 format!("{}[{}]", mistake.severity, mistake.id),

@@ -6,15 +6,15 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{env, fs, panic, thread};
 
 use gpuwatch_trace::settings;
 
-use crate::load::Traces;
+use crate::load::{RunLock, Traces};
 use crate::terminal::complain;
-use crate::view::{View, ViewArgs};
+use crate::view::{Shown, View, ViewArgs};
 use crate::{Failure, library, output};
 
 pub const EXAMPLES: &str = "\
@@ -64,28 +64,45 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
         .dir
         .clone()
         .unwrap_or_else(library::trace_directory);
-    let directory = fresh_directory(&parent).map_err(|error| {
+    let locked = |directory: PathBuf| Ok((RunLock::take(&directory)?, directory));
+    let (lock, directory) = fresh_directory(&parent).and_then(locked).map_err(|error| {
         Failure::new(format!(
             "cannot make a directory in {}: {error}; name another with --dir",
             parent.display()
         ))
     })?;
+    let outcome = record(arguments, view, &library, &directory);
+    drop(lock);
+    // This removes only an empty directory.
+    let _ = fs::remove_dir(&directory);
+    outcome.map(|(status, code)| match status {
+        Some(status) if !status.success() => supervise::end_as(status),
+        _ => code,
+    })
+}
 
+/// The job's status, if it started, and the status for a job that succeeded or did not start.
+fn record(
+    arguments: &RunArgs,
+    view: View,
+    library: &Path,
+    directory: &Path,
+) -> Result<(Option<ExitStatus>, ExitCode), Failure> {
     if let Some(file) = &arguments.view.output {
-        output::check_writable(file).inspect_err(|_| drop(fs::remove_dir(&directory)))?;
+        output::check_writable(file)?;
     }
 
     let mut command = Command::new(&arguments.command[0]);
-    let preloads = library::preload_list(&library, &env::var_os("LD_PRELOAD").unwrap_or_default());
+    let preloads = library::preload_list(library, &env::var_os("LD_PRELOAD").unwrap_or_default());
     command
         .args(&arguments.command[1..])
         .env("LD_PRELOAD", preloads)
-        .env(settings::DIRECTORY, &directory);
+        .env(settings::DIRECTORY, directory);
     command.envs(arguments.guard.iter().map(|mode| (settings::GUARD, mode)));
     command.envs(arguments.census.iter().map(|mode| (settings::CENSUS, mode)));
     let status = supervise::supervise(&mut command);
-    // This removes only an empty directory.
-    let nothing_recorded = fs::remove_dir(&directory).is_ok();
+    let nothing_recorded = fs::read_dir(directory).is_ok_and(|entries| entries.count() <= 1)
+        && RunLock::is_held(directory);
     let status = match status {
         Ok(status) => status,
         Err(error) => {
@@ -94,11 +111,8 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
                 arguments.command[0].display()
             ))
             .complain();
-            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }));
+            let is_absent = error.kind() == io::ErrorKind::NotFound;
+            return Ok((None, ExitCode::from(if is_absent { 127 } else { 126 })));
         }
     };
 
@@ -107,7 +121,7 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
         None
     } else {
         // Not even a fault of ours may change the job's status.
-        let made = panic::catch_unwind(panic::AssertUnwindSafe(|| report(view, &directory)));
+        let made = panic::catch_unwind(panic::AssertUnwindSafe(|| report(view, directory)));
         let verdict = made
             .ok()
             .and_then(|made| made.inspect_err(Failure::complain).ok());
@@ -123,11 +137,7 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
     } else {
         0
     }));
-    Ok(if status.success() {
-        gate
-    } else {
-        supervise::end_as(status)
-    })
+    Ok((Some(status), gate))
 }
 
 fn fresh_directory(parent: &Path) -> io::Result<PathBuf> {
@@ -162,18 +172,6 @@ fn report(view: View, directory: &Path) -> Result<ExitCode, Failure> {
     if io::stdout().is_terminal() {
         complain("");
     }
-    let runs = traces.runs().len();
-    if runs < 2 {
-        return view.show(&mut traces, None);
-    }
     // A script can start one job after another, and a sound last one must not hide the rest.
-    let worst = view.worst_run(&mut traces);
-    let which = match worst {
-        Some(_) => "the one with the worst finding",
-        None => "the last job",
-    };
-    complain(&format!(
-        "gpuwatch: the command made {runs} runs; this report is on {which}"
-    ));
-    view.show(&mut traces, worst.as_deref())
+    view.show(&mut traces, Shown::Worst)
 }
