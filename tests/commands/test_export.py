@@ -3,6 +3,9 @@
 import contextlib
 import json
 import re
+import resource
+import socket
+import stat
 import subprocess
 import time
 import urllib.request
@@ -26,7 +29,9 @@ HOLDS = """
 
 
 def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as answer:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        url, timeout=60
+    ) as answer:
         return answer.read().decode()
 
 
@@ -38,8 +43,9 @@ def once(node, *options):
     return file.read_text()
 
 
-def serve(node):
-    server = node.start(GPUWATCH, "export", node.trace_dir, "--listen", "127.0.0.1:0", record=False)
+def serve(node, *before):
+    command = [*before, GPUWATCH, "export", node.trace_dir, "--listen", "127.0.0.1:0"]
+    server = node.start(*command, record=False)
     return wait_until(lambda: re.search(r"http://\S+/metrics", server.stderr))[0]
 
 
@@ -117,6 +123,48 @@ def test_a_run_has_the_id_that_its_report_has_though_earlier_ones_are_forgotten(
         wait_until(lambda: series(get(url), "memory_bytes", "run").keys() == wanted)  # noqa: B023
         job.wait()
         wait_until(lambda: "run=" not in get(url))
+
+
+def test_a_runs_id_stays_when_an_earlier_trace_comes_late(node):
+    """As from a node whose file system is slow, or whose clock is behind."""
+    peer = node.peer()
+    peer.trace_dir = peer.dir / "trace"
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "first", "MASTER_PORT": 1}
+    for rank, each in enumerate((peer, node)):
+        each.start_python(HOLDS, env={"RANK": rank, **job}).wait_for("holding")
+    url = serve(node)
+    [(early,)] = wait_until(lambda: series(get(url), "memory_bytes", "run"))
+
+    (node.trace_dir / "peer").symlink_to(peer.trace_dir)
+
+    wait_until(lambda: ("0",) in series(get(url), "memory_bytes", "rank"))
+    assert series(get(url), "memory_bytes", "run").keys() == {(early,)}
+    assert node.report()["run"]["id"] != early, "the test does not cover this"
+    assert node.report("--run", early)["run"]["processes"] == 2
+
+
+@pytest.mark.parametrize(("descriptors", "idle"), [(1024, 600), (64, 300)])
+def test_idle_and_slow_connections_do_not_keep_a_scrape_out(node, descriptors, idle):
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    url = serve(node, "sh", "-c", f'ulimit -n {descriptors}; exec "$@"', "-")
+    address = ("127.0.0.1", int(url.split(":")[2].partition("/")[0]))
+    with contextlib.ExitStack() as held:
+        for number in range(idle):
+            client = held.enter_context(socket.create_connection(address))
+            client.send([b"", b"GET /metr", b"GET /metrics HTTP/1.1\r\n\r\n", b"\0"][number % 4])
+        node.start_python(HOLDS).wait_for("holding")
+
+        wait_until(lambda: series(get(url), "memory_bytes", "kind"))
+
+
+def test_node_exporter_can_read_the_file_whatever_the_umask(node):
+    node.trace_dir.mkdir()
+    line = f"umask 077; {GPUWATCH} export trace --textfile out.prom --once"
+
+    node.run("sh", "-c", line, record=False)
+
+    assert stat.S_IMODE((node.dir / "out.prom").stat().st_mode) == 0o644
 
 
 def test_series_are_bounded(node):

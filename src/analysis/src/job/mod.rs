@@ -219,6 +219,12 @@ fn find_run(procs: &[Placed], runs: &[RunMembers], asked: Option<&str>) -> Resul
     let starting = || (0..runs.len()).filter(|&run| runs[run].id.starts_with(asked));
     let exact = runs.iter().position(|run| run.id == asked);
     let found = exact.or(starting().next().filter(|_| starting().count() == 1));
+    // A run that was seen before all of its traces were there had the id of another of them.
+    let has_trace = |run: &RunMembers| {
+        let mut ids = run.members.iter().map(|&id| &procs[id].trace.header.id);
+        asked.len() >= 8 && ids.any(|id| id.starts_with(asked))
+    };
+    let found = found.or_else(|| runs.iter().position(has_trace));
     found.ok_or_else(|| Error::NoSuchRun {
         asked: asked.to_owned(),
         known: runs.iter().map(|run| run.id.clone()).collect(),

@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::metrics;
 use crate::Failure;
-use crate::load::Traces;
+use crate::load::{Traces, is_job};
 
 /// After a look, the answer is kept for this many times the processor time that it took.
 const REST: u32 = 15;
@@ -24,6 +24,8 @@ pub struct Fleet {
     forgotten: HashMap<String, u32>,
     /// The numbers of the runs that are followed, by one of their traces.
     numbers: HashMap<String, u32>,
+    /// The ids under which runs have been published, by each of their traces.
+    published: HashMap<String, String>,
     /// The latest metrics, and until when they serve.
     latest: Option<(String, Instant)>,
 }
@@ -40,6 +42,7 @@ impl Fleet {
             most_series,
             forgotten: HashMap::new(),
             numbers: HashMap::new(),
+            published: HashMap::new(),
             latest: None,
         }
     }
@@ -100,7 +103,20 @@ impl Fleet {
         }
         let (start, runs) = (processor_time(), self.follow());
         let reports = runs.iter().zip(self.traces.reports(&runs));
-        let reports = reports.filter_map(|(run, report)| Some((run.id.clone(), report?)));
+        let (before, mut taken) = (std::mem::take(&mut self.published), HashSet::new());
+        let reports = reports.filter_map(|(run, report)| {
+            // A launcher alone has nothing to show, and its ranks have yet to name the run.
+            let report = report.filter(is_job)?;
+            // A trace that comes late, as from another node, can change a report's id for the run.
+            let kept = run.traces.iter().filter_map(|(trace, _)| before.get(trace));
+            let id = kept.chain([&run.id]).find(|id| taken.insert(*id))?;
+            let traces = run
+                .traces
+                .iter()
+                .map(|(trace, _)| (trace.clone(), id.clone()));
+            self.published.extend(traces);
+            Some((id.clone(), report))
+        });
         let text = metrics::encode(reports, self.most_series)
             .map_err(|error| Failure::new(format!("cannot make the metrics: {error}")))?;
         // The first look reads every old trace, and says nothing of the next.

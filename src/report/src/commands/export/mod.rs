@@ -2,15 +2,15 @@
 
 mod fleet;
 mod metrics;
+mod server;
 
 use std::fs::Permissions;
 use std::io::{self, Write};
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
-
-use tiny_http::{Header, Method, Response, Server};
 
 use crate::terminal::complain;
 use crate::{Failure, load, units};
@@ -76,10 +76,10 @@ pub fn export(arguments: &ExportArgs) -> Result<ExitCode, Failure> {
 /// A reader sees the old file or the new one, never a part.
 fn replace(file: &Path, text: &str) -> io::Result<()> {
     let folder = Path::new(".").join(file.parent().unwrap_or(file));
-    let mut new = tempfile::Builder::new();
-    let mut new = new
-        .permissions(Permissions::from_mode(0o644))
-        .tempfile_in(folder)?;
+    let mut new = tempfile::NamedTempFile::new_in(folder)?;
+    // node_exporter runs as another user, so the umask must not count.
+    let readable = Permissions::from_mode(0o644);
+    new.as_file().set_permissions(readable)?;
     new.write_all(text.as_bytes())?;
     Ok(new.persist(file).map(drop)?)
 }
@@ -110,32 +110,10 @@ fn serve(mut fleet: Fleet, address: &str, once: bool) -> Result<(), Failure> {
     let every_address = address
         .strip_prefix(':')
         .map(|port| format!("0.0.0.0:{port}"));
-    let server = Server::http(every_address.as_deref().unwrap_or(address))
-        .map_err(|error| Failure::new(format!("cannot listen on {address}: {error}")))?;
-    complain(&format!(
-        "gpuwatch: serving http://{}/metrics",
-        server.server_addr()
-    ));
-    loop {
-        let request = server
-            .recv()
-            .map_err(|error| Failure::new(format!("cannot accept a scrape: {error}")))?;
-        let is_scrape = request.url().split('?').next() == Some("/metrics");
-        let (status, text) = match request.method() {
-            Method::Get | Method::Head if is_scrape => (200, fleet.metrics()?),
-            Method::Get | Method::Head => (404, "The metrics are at /metrics.\n".to_owned()),
-            _ => (405, String::new()),
-        };
-        let mut response = Response::from_data(text).with_status_code(status);
-        let format = format!("{}; charset=utf-8", prometheus::TEXT_FORMAT);
-        Header::from_bytes("Content-Type", format)
-            .into_iter()
-            .for_each(|it| response.add_header(it));
-        // A client that reads slowly must not hold up the next.
-        let sending = std::thread::Builder::new().spawn(|| request.respond(response));
-        if once && status == 200 {
-            let _ = sending.map(|thread| thread.join());
-            return Ok(());
-        }
-    }
+    let cannot = |error| Failure::new(format!("cannot listen on {address}: {error}"));
+    let listener =
+        TcpListener::bind(every_address.as_deref().unwrap_or(address)).map_err(cannot)?;
+    let bound = listener.local_addr().map_err(cannot)?;
+    complain(&format!("gpuwatch: serving http://{bound}/metrics"));
+    server::serve(&listener, once, || fleet.metrics()).map_err(cannot)
 }
