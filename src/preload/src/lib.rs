@@ -19,6 +19,7 @@ compile_error!("the recorder needs Linux with glibc on x86-64 or aarch64");
 mod census;
 mod config;
 mod elf;
+mod exceptions;
 mod hash;
 mod hooks;
 mod journal;

@@ -64,6 +64,14 @@ data! {
         pub cgroup_tasks: Option<u64>,
     }
 
+    /// The process's own memory on the host. It follows each sample that the clock asks for.
+    pub struct Resident {
+        /// When.
+        pub t: Micros,
+        /// Its anonymous pages, in RAM or swapped out. Mapped files and shared memory are not in it.
+        pub bytes: u64,
+    }
+
     /// A call of `fork`, seen from the parent. Those that succeed are written within a rate budget.
     pub struct Fork {
         /// When it returned.

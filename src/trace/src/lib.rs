@@ -28,6 +28,7 @@ macro_rules! names {
 
 mod census;
 mod device;
+mod exception;
 mod host;
 mod memory;
 mod process;
@@ -43,6 +44,7 @@ mod writer;
 
 pub use census::*;
 pub use device::*;
+pub use exception::*;
 pub use host::*;
 pub use memory::*;
 pub use process::*;

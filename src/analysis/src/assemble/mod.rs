@@ -3,6 +3,7 @@
 mod compare;
 mod fit_command;
 mod memory;
+mod outcome;
 mod status;
 
 pub use compare::compare;
@@ -51,6 +52,7 @@ pub fn analyse(
         warnings: Vec::new(),
         coverage: status::coverage(&job),
         hang: status::hang(&job),
+        endings: outcome::endings(&job, &groups),
         other_runs: (0..job.runs.len())
             .filter(|&run| run != job.run)
             .map(|run| summarise(&job, run))
@@ -91,7 +93,7 @@ fn summarise(job: &Job, run: usize) -> Run {
     let end = |&id: &ProcId| job[id].offset_us + job[id].trace.progress.t;
     let attempt = |(members, number): (&Vec<ProcId>, u32)| {
         let own = || members.iter().filter(|&&id| job[id].attempt.is_some());
-        let (outcome, summary) = status::outcome(job, members);
+        let (outcome, summary, failure) = outcome::of(job, members);
         let start_us = own().map(|&id| job[id].offset_us).min().unwrap_or(0);
         Attempt {
             number,
@@ -99,6 +101,7 @@ fn summarise(job: &Job, run: usize) -> Run {
             end_us: own().map(end).max().unwrap_or(0),
             outcome,
             summary,
+            failure,
         }
     };
     let attempts: Vec<Attempt> = run.attempts.iter().zip(1..).map(attempt).collect();
@@ -146,7 +149,7 @@ fn process(job: &Job, id: ProcId) -> Process {
         .idle
         .as_ref()
         .and_then(|idle| idle.site)
-        .filter(|_| proc.end != End::Exited);
+        .filter(|_| proc.idle_us().is_some());
     let opened_at = || trace.events.iter().rev().find_map(|event| event.site);
     let asked = trace
         .censuses
@@ -175,6 +178,7 @@ fn process(job: &Job, id: ProcId) -> Process {
         trace_id: header.id.clone(),
         exit_status: proc.status(),
         signal: proc.signal(),
+        exception: outcome::exception(job, id),
         start_us: proc.offset_us,
         end_us: proc.offset_us + trace.progress.t,
         idle_us: proc.idle_us(),

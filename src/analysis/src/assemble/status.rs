@@ -1,4 +1,4 @@
-//! How a run stands, and how much of it the traces show.
+//! How much of a run the traces show, and whether it hangs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,77 +7,8 @@ use gpuwatch_trace::Gap;
 use crate::frameworks::Sign;
 use crate::job::{Job, Proc, ProcId};
 use crate::memory::pools;
-use crate::words::{self, agree, bytes, count, duration, numbered};
-use crate::{Coverage, End, Hang, Outcome};
-
-/// The ranks of an attempt or, if none left a trace, whoever did.
-fn workers_or_all(job: &Job, members: &[ProcId]) -> Vec<ProcId> {
-    let workers: Vec<ProcId> = members
-        .iter()
-        .copied()
-        .filter(|&id| job[id].is_worker())
-        .collect();
-    if workers.is_empty() {
-        members.to_vec()
-    } else {
-        workers
-    }
-}
-
-pub(super) fn outcome(job: &Job, members: &[ProcId]) -> (Outcome, String) {
-    let all = workers_or_all(job, members);
-    let those = |test: &dyn Fn(&Proc) -> bool| {
-        all.iter()
-            .copied()
-            .filter(|&id| test(&job[id]))
-            .collect::<Vec<_>>()
-    };
-    let who = |ids: &[ProcId]| match ids
-        .iter()
-        .map(|&id| job[id].rank)
-        .collect::<Option<Vec<u32>>>()
-    {
-        Some(ranks) => numbered("rank", ranks),
-        None => numbered("pid", ids.iter().map(|&id| job[id].pid())),
-    };
-    let (running, failed) = (
-        those(&|proc| proc.end == End::Running),
-        those(&|proc| proc.exited_badly()),
-    );
-    let (killed, unknown) = (
-        those(&|proc| proc.end == End::Killed),
-        those(&|proc| proc.end == End::Unknown),
-    );
-    let failure = match (failed.first().map(|&id| &job[id]), killed.as_slice()) {
-        (Some(first), _) if first.guard_aborted() => Some(format!(
-            "the guard stopped {}",
-            who(&those(&|proc| proc.guard_aborted()))
-        )),
-        (Some(first), _) => {
-            let alike = those(&|proc| proc.exited_badly() && proc.status() == first.status());
-            Some(format!(
-                "{} exited with status {}",
-                who(&alike),
-                first.status().unwrap_or(1)
-            ))
-        }
-        (None, []) => None,
-        (None, _) => Some(format!("{} ended without exiting", who(&killed))),
-    };
-    match failure {
-        Some(failure) if !running.is_empty() => (
-            Outcome::Running,
-            format!("{} still running; {failure}", who(&running)),
-        ),
-        Some(failure) => (Outcome::Failed, failure),
-        None if !running.is_empty() => (Outcome::Running, "still running".into()),
-        None if !unknown.is_empty() => (
-            Outcome::Unknown,
-            format!("the traces do not say how {} ended", who(&unknown)),
-        ),
-        None => (Outcome::Finished, "finished".into()),
-    }
-}
+use crate::words::{self, agree, bytes, count, duration};
+use crate::{Coverage, End, Hang};
 
 fn gap(gap: Gap) -> &'static str {
     match gap {
@@ -180,17 +111,40 @@ pub(super) fn coverage(job: &Job) -> Coverage {
     }
 }
 
+/// Whether it was ended from outside.
+fn was_stopped(proc: &Proc) -> bool {
+    proc.was_interrupted() || proc.end == End::Killed && proc.exception().is_none()
+}
+
 pub(super) fn hang(job: &Job) -> Option<Hang> {
     let last = job.attempts().next_back()?;
     let workers = last.workers_that(|_| true);
-    let alive = last.workers_that(|proc| proc.end == End::Running);
-    let idle_us = alive.iter().map(|&id| job[id].idle_us()).min()??;
-    let has = agree(alive.len(), "has", "have");
-    let summary = format!(
-        "{} {has} not used a GPU for {} or more",
-        job.who(&alive),
-        duration(idle_us)
-    );
+    let running = last.workers_that(|proc| proc.end == End::Running);
+    let has_ended = running.is_empty();
+    // Ranks that waited for one that failed did not hang.
+    if has_ended
+        && workers
+            .iter()
+            .any(|&id| job[id].exited_badly() && !was_stopped(&job[id]))
+    {
+        return None;
+    }
+    let waiting = match has_ended {
+        true => last.workers_that(was_stopped),
+        false => running,
+    };
+    let idle_us = waiting.iter().map(|&id| job[id].idle_us()).min()??;
+    let (who, idle) = (job.who(&waiting), duration(idle_us));
+    let summary = match has_ended {
+        true => {
+            let they = agree(waiting.len(), "it", "they");
+            format!("when {they} ended, {who} had not used a GPU for {idle} or more")
+        }
+        false => {
+            let has = agree(waiting.len(), "has", "have");
+            format!("{who} {has} not used a GPU for {idle} or more")
+        }
+    };
     let mut owners: BTreeMap<usize, Vec<ProcId>> = BTreeMap::new();
     for &id in &workers {
         for gpu in job[id].home_gpus() {

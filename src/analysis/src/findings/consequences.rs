@@ -25,6 +25,7 @@ pub(super) fn link(scope: Scope, found: &mut Detected) -> Vec<ProcId> {
             .host_memory
             .retain(|pressure| pressure.cause != host_memory::Cause::Cgroup);
     }
+    host_leaks(scope, found);
     let failed = found
         .subjects(scope)
         .iter()
@@ -33,6 +34,22 @@ pub(super) fn link(scope: Scope, found: &mut Detected) -> Vec<ProcId> {
         missing.job_failed |= failed;
     }
     ended
+}
+
+/// A leak on the host is why its node's cgroup is full, and why the kernel killed something there.
+fn host_leaks(scope: Scope, found: &mut Detected) {
+    let nodes: HashSet<usize> = found
+        .host_growth
+        .iter()
+        .map(|leak| scope[leak.id].node)
+        .collect();
+    found.host_memory.retain(|pressure| {
+        pressure.cause != host_memory::Cause::Cgroup
+            || !nodes.contains(&scope[pressure.ids[0]].node)
+    });
+    for death in &mut found.killed {
+        death.after_leak = nodes.contains(&scope[death.id].node);
+    }
 }
 
 /// A rank that works on another's GPU still has its process group put on the idle GPU that the

@@ -28,7 +28,7 @@ pub(super) struct Pressure<'a> {
     pub cause: Cause,
     severity: Severity,
     /// The process with the best evidence comes first.
-    ids: Vec<ProcId>,
+    pub ids: Vec<ProcId>,
     used: u64,
     limit: Option<u64>,
     t: u64,

@@ -23,6 +23,8 @@ pub(super) struct Death<'a> {
     pub severity: Severity,
     /// Whether its launcher ended it, after other ranks had exited with an error.
     by_launcher: bool,
+    /// Whether a process on its node kept gaining host memory.
+    pub after_leak: bool,
 }
 
 impl Death<'_> {
@@ -91,10 +93,13 @@ pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Death<'a>> {
                 oom_killer,
                 severity: oom_killer.map_or(severity, |_| Severity::Error),
                 by_launcher: false,
+                after_leak: false,
             });
         };
         let signal = proc.signal();
-        if proc.end == End::Killed && (proc.is_worker() || !is_request(signal)) {
+        // Python answers Ctrl-C with the signal itself, and a launcher does not wait for a slow exit.
+        let had_failed = proc.exception().is_some() && (signal.is_none() || is_request(signal));
+        if proc.end == End::Killed && !had_failed && (proc.is_worker() || !is_request(signal)) {
             let parent_was_fine = proc.parent.is_some_and(|id| scope[id].status() == Some(0));
             let severity = match proc.is_worker() {
                 _ if is_request(signal) => Severity::Warning,
@@ -234,8 +239,12 @@ fn explain(scope: Scope, death: &Death, finding: &mut Finding) {
             let (used, limit) = (bytes(used), bytes(limit));
             format!("the cgroup was seen to use {used} of its {limit}")
         });
-    let more_memory =
-        "raise the job's host memory limit, or use fewer loader workers and less prefetching";
+    let more_memory = match death.after_leak {
+        true => "mend the leak that host-growth tells of: a higher limit would only put this off",
+        false => {
+            "raise the job's host memory limit, or use fewer loader workers and less prefetching"
+        }
+    };
     if death.oom_killer.is_some() {
         let used = used.map_or(String::new(), |used| format!("; {used}"));
         finding.say(

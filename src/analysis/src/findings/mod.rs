@@ -10,6 +10,7 @@ mod cuda_after_fork;
 mod finding;
 mod fork_failed;
 mod gpu_imbalance;
+mod host_growth;
 mod host_memory;
 mod idle_cache;
 mod killed;
@@ -86,6 +87,7 @@ findings! {
     MemoryGrowth = "memory-growth": memory_growth::Leak<'a>,
     GpuImbalance = "gpu-imbalance": gpu_imbalance::Excess<'a>,
     Killed = "killed": killed::Death<'a>,
+    HostGrowth = "host-growth": host_growth::Leak,
     HostMemory = "host-memory": host_memory::Pressure<'a>,
     MissingRanks = "missing-ranks": missing_ranks::Missing,
     IdleCache = "idle-cache": idle_cache::Idle<'a>,

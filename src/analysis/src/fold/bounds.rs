@@ -116,6 +116,13 @@ pub(super) fn apply(record: &mut Record) {
         }
         Record::Fitted(fitted) => cap_size(&mut fitted.size),
         Record::Gpu(gpu) => cap_known([&mut gpu.total_bytes]),
+        Record::Resident(resident) => cap([&mut resident.bytes]),
+        Record::Exception(exception) => {
+            if let Some(refusal) = &mut exception.refusal {
+                cap_known([&mut refusal.used_bytes]);
+                refusal.nvml.iter_mut().for_each(cap_nvml);
+            }
+        }
         Record::Nvml(nvml) => cap_nvml(nvml),
         Record::Context(context) => context.nvml.iter_mut().for_each(cap_nvml),
         Record::Refusal(r) => {

@@ -1,20 +1,39 @@
 //! The host's side of a process: its tightest moments, its forks and its children's ends.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use gpuwatch_trace::{Child, Fork, Host};
 
+use super::Progress;
+
 const MOST_CHILDREN: usize = 256;
+const MOST_LEVELS: usize = 48;
+
+/// The process's own memory on the host, at a moment when it had just worked on a GPU.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Level {
+    pub bytes: u64,
+    pub when: Progress,
+    /// The steps that had finished.
+    pub steps: u64,
+    /// The distinct stacks that had been seen.
+    pub stacks: usize,
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct HostHistory {
-    pub latest: Option<Box<Host>>,
+    pub latest: Option<Arc<Host>>,
     /// The reading with the least room in `/dev/shm`.
     pub fullest_shm: Option<Box<Host>>,
     /// The reading with the least room in the cgroup.
     pub fullest_cgroup: Option<Box<Host>>,
     /// The cgroup's count of kills by the kernel, at the first reading and at the latest.
     pub oom_kills: Option<(u64, u64)>,
+    /// Spread evenly over its work. Of two that were merged the lower stays, but the latest does too.
+    pub levels: Vec<Level>,
+    /// The reading that was the latest at the last of those. Tear-down does not change it.
+    pub at_last_level: Option<Arc<Host>>,
     /// The latest forks that succeeded.
     pub forks: VecDeque<Fork>,
     pub failed_fork: Option<Fork>,
@@ -53,7 +72,28 @@ impl HostHistory {
         if let Some(kills) = host.cgroup_oom_kills {
             self.oom_kills = Some((self.oom_kills.map_or(kills, |(first, _)| first), kills));
         }
-        self.latest = Some(host);
+        self.latest = Some(host.into());
+    }
+
+    pub(super) fn reside(&mut self, bytes: u64, when: Progress, steps: u64, stacks: usize) {
+        let levels = &mut self.levels;
+        if when.work() <= levels.last().map_or(0, |last| last.when.work()) {
+            return;
+        }
+        if levels.len() == MOST_LEVELS {
+            let work = |place: usize| levels[place].when.work();
+            let gap = |&place: &usize| work(place + 2) - work(place - 1);
+            let crowded = (1..MOST_LEVELS - 2).min_by_key(gap).unwrap_or(1);
+            let next_is_higher = levels[crowded + 1].bytes > levels[crowded].bytes;
+            levels.remove(crowded + usize::from(next_is_higher));
+        }
+        levels.push(Level {
+            bytes,
+            when,
+            steps,
+            stacks,
+        });
+        self.at_last_level.clone_from(&self.latest);
     }
 
     pub(super) fn fork(&mut self, fork: Fork) {

@@ -13,7 +13,7 @@ mod tables;
 mod usage;
 
 pub(crate) use history::{Progress, Rise, Row, RowKey, Timeline};
-pub(crate) use host::HostHistory;
+pub(crate) use host::{HostHistory, Level};
 pub(crate) use redact::Redactor;
 pub(crate) use shared::Device;
 pub use shared::Shared;
@@ -25,8 +25,8 @@ use std::sync::Arc;
 use gpuwatch_trace::results::OUT_OF_MEMORY;
 use gpuwatch_trace::variables::{CUDA_VISIBLE_DEVICES, TORCHINDUCTOR_CACHE_DIR};
 use gpuwatch_trace::{
-    Census, Context, ContextAction, Environment, Exit, Failure, Gap, Idle, Init, Ordinal, Process,
-    Record, ShareWay, SiteId, StepSize, Steps,
+    Census, Context, ContextAction, Environment, Exception, Exit, Failure, Gap, Idle, Init,
+    Ordinal, Process, Record, ShareWay, SiteId, StepSize, Steps,
 };
 
 use crate::frameworks::{Sign, is_generated};
@@ -74,6 +74,8 @@ pub struct Trace {
     pub(crate) has_provisional: bool,
     pub(crate) nvml_answered: bool,
     pub(crate) reparented_at: Option<u64>,
+    /// The latest, and how far the process had come.
+    pub(crate) exception: Option<Box<(Exception, Progress)>>,
     pub(crate) exit: Option<Exit>,
     /// The latest few, and the largest.
     pub(crate) censuses: Vec<Census>,
@@ -202,6 +204,15 @@ impl Trace {
             }
             Record::Failure(_) => {}
             Record::Host(host) => self.host.read(host),
+            Record::Resident(resident) => {
+                let steps = self.steps.as_ref().map_or(0, |steps| steps.finished);
+                let stacks = self.stacks.values().count();
+                self.host
+                    .reside(resident.bytes, self.progress, steps, stacks);
+            }
+            Record::Exception(exception) => {
+                self.exception = Some(Box::new((*exception, self.progress)));
+            }
             Record::Fork(fork) => {
                 if fork.child.is_none() {
                     self.event(fork.t, MarkKind::ForkFailed, None, None, fork.site);

@@ -15,10 +15,12 @@ use foldhash::HashMap;
 use gpuwatch_trace::variables::{CUDA_VISIBLE_DEVICES, GPUWATCH_RUN, PUBLIC_PREFIXES};
 use gpuwatch_trace::{
     Census, CensusGroup, CensusHolder, CensusModule, CensusOptimizer, CodeLine, CodeRange, Context,
-    Exit, Failure, Init, Nvml, NvmlProcess, Process, ProcessInfo, Refusal, Training,
+    Exception, Exit, Failure, Init, Nvml, NvmlProcess, PoolRefusal, Process, ProcessInfo, Refusal,
+    Training,
 };
 
 use super::{Refused, Trace, Usage};
+use crate::frameworks::python::INTERRUPT;
 use crate::frameworks::training::state_copies;
 use crate::words::file_name;
 use crate::{Frame, Stack};
@@ -77,6 +79,7 @@ impl Redactor {
             censuses: trace.censuses.iter().map(|census| self.census(census)).collect(),
             header: self.header(&trace.header),
             init: trace.init.as_ref().map(init),
+            exception: trace.exception.as_deref().map(|(it, when)| (self.exception(it), *when).into()),
             exit: trace.exit.as_ref().map(exit),
             failures: trace.failures.iter().map(failure).collect(),
             gaps: trace.gaps.iter().map(gap).collect(),
@@ -84,6 +87,21 @@ impl Redactor {
             off_gpu: self.usage(&trace.off_gpu),
             stacks: trace.stacks.map(|stack| self.stack(stack)),
             frames: Default::default(),
+        }
+    }
+
+    fn exception(&self, exception: &Exception) -> Exception {
+        let refusal = |refusal: &PoolRefusal| {
+            copy! {
+                PoolRefusal from refusal; pool, bytes, rounded, limit_bytes, used_bytes, gpu;
+                nvml: self.nvml(&refusal.nvml),
+            }
+        };
+        let name = &exception.name;
+        copy! {
+            Exception from exception; t, site, exit_status;
+            name: if name == INTERRUPT { name.clone() } else { self.names.identifier(name) },
+            refusal: exception.refusal.as_ref().map(refusal),
         }
     }
 

@@ -63,3 +63,6 @@ pub(crate) fn owner(file: &str, signs: &[Sign]) -> Owner {
         },
     }
 }
+
+/// The exception that Ctrl-C raises. If nothing catches it, Python ends itself by that signal.
+pub(crate) const INTERRUPT: &str = "KeyboardInterrupt";

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use gpuwatch_trace::settings::HEARTBEAT_MS;
-use gpuwatch_trace::{Child, ExitWay, Gap};
+use gpuwatch_trace::{Child, Exception, ExitWay, Gap};
 
 use super::rank_env::{RankEnv, run_name};
 use crate::fold::Usage;
+use crate::frameworks::python::INTERRUPT;
 use crate::words::SECOND;
 use crate::{End, Input, Observed, Stack, Trace};
 
@@ -134,8 +135,43 @@ impl<'a> Traced<'a> {
 
     /// Whether it ended itself in failure.
     pub fn exited_badly(&self) -> bool {
-        self.end == End::Exited
-            && (self.status().is_some_and(|status| status != 0) || self.guard_aborted())
+        let by_status = self.status().is_some_and(|status| status != 0) || self.guard_aborted();
+        self.end == End::Exited && by_status
+            || self.end != End::Running && self.exception().is_some()
+    }
+
+    /// The exception that the process exited over, even if the user's own handler did the exiting.
+    pub fn last_exception(&self) -> Option<&'a Exception> {
+        let (exception, when) = self.trace.exception.as_deref()?;
+        let ended_it = match (self.status(), exception.exit_status) {
+            (Some(status), Some(asked)) => status == asked,
+            (Some(status), None) => status != 0,
+            // `SystemExit` can be caught.
+            (None, Some(_)) => when.work() == self.trace.progress.work(),
+            (None, None) => true,
+        };
+        ended_it.then_some(exception)
+    }
+
+    /// The exception that ended it. One that a package caught counts if it came out of the user's code.
+    pub fn exception(&self) -> Option<&'a Exception> {
+        self.last_exception().filter(|exception| {
+            let frames = self.trace.stack(exception.site).map(|stack| &stack.python);
+            let escaped =
+                frames
+                    .and_then(|frames| frames.split_last())
+                    .is_some_and(|(handler, inner)| {
+                        !handler.is_users() && inner.iter().any(|it| it.is_users())
+                    });
+            exception.exit_status.is_none() || escaped
+        })
+    }
+
+    /// Whether it ended itself because somebody asked it to: by Ctrl-C, or as a shell reports that
+    /// or `SIGTERM`.
+    pub fn was_interrupted(&self) -> bool {
+        self.last_exception().is_some_and(|it| it.name == INTERRUPT)
+            || matches!(self.status(), Some(130 | 143))
     }
 
     /// For how long it had done nothing on a GPU at its last line, if the recorder saw it idle.
@@ -144,7 +180,7 @@ impl<'a> Traced<'a> {
             .trace
             .idle
             .as_ref()
-            .filter(|_| self.end != End::Exited)?;
+            .filter(|_| self.end != End::Exited || self.was_interrupted())?;
         Some((self.trace.progress.t + self.unwritten_us()).saturating_sub(idle.since))
     }
 
@@ -283,7 +319,7 @@ fn end_of(proc: &Traced, machine_latest: u64, now_unix_us: u64) -> End {
     if proc.signal().is_some() {
         return End::Killed;
     }
-    if observed.alive == Some(true) {
+    if observed.alive == Some(true) || observed.locked {
         return End::Running;
     }
     if observed.cut || trace.gaps.contains_key(&Gap::Stopped) {

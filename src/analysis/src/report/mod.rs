@@ -49,6 +49,9 @@ output! {
         pub censuses: Vec<Census>,
         /// Set if the run is alive and its ranks have stopped using their GPUs.
         pub hang: Option<Hang>,
+        /// The earliest first.
+        #[serde(skip)]
+        pub endings: Vec<Ending>,
         /// The other runs in the same traces, the newest first.
         pub other_runs: Vec<Run>,
         /// What changed since another run; only with `--baseline`.
@@ -114,6 +117,16 @@ output! {
         pub outcome: Outcome,
         /// The same with its reason, such as "rank 1 exited with status 1".
         pub summary: String,
+        /// The first process to fail and how, even if the ranks went on or ended well.
+        pub failure: Option<String>,
+    }
+
+    /// Processes of the last attempt that one exception ended, where no error tells of it.
+    pub struct Ending {
+        /// Who, the exception and its place.
+        pub summary: String,
+        /// The user's line.
+        pub site: Option<Site>,
     }
 
     /// A physical GPU or a MIG instance.
@@ -195,7 +208,7 @@ output! {
         pub stack: Option<Arc<Stack>>,
     }
 
-    /// A run that is alive and does nothing on its GPUs. Each process has its `last_site`.
+    /// A run that does nothing on its GPUs, or did nothing when it was stopped. Each process has its `last_site`.
     pub struct Hang {
         /// The shortest time for which a waiting rank has been idle.
         pub idle_us: u64,

@@ -37,6 +37,8 @@ output! {
         pub exit_status: Option<i32>,
         /// The signal that ended it, if a recorded parent saw that.
         pub signal: Option<i32>,
+        /// The uncaught Python exception that ended it.
+        pub exception: Option<Exception>,
         /// Its first line.
         pub start_us: u64,
         /// Its last line.
@@ -71,6 +73,15 @@ output! {
         /// The directory in which it started.
         #[serde(skip)]
         pub cwd: Option<String>,
+    }
+
+    /// A Python exception. Its message is never recorded.
+    pub struct Exception {
+        /// The name of its class.
+        #[serde(rename = "type")]
+        pub name: String,
+        /// The user's innermost line in its traceback.
+        pub site: Option<Site>,
     }
 
     /// One process on one GPU.

@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::config;
 use crate::elf::Symbol;
+use crate::exceptions;
 use crate::recorder::{self, Call, Recorder, contain};
 use crate::sources::cuda::{self, Status};
 use crate::state::thread::Thread;
@@ -102,6 +103,7 @@ fn start_recorder() -> Option<&'static Recorder> {
         missed.map(|hook| hook.name).collect()
     }
     recorder::start(|recorder, first_line| workers::start(recorder, first_line, missed))
+        .inspect(|_| exceptions::watch())
 }
 
 /// A real call that has returned.

@@ -94,6 +94,8 @@ budgets! {
     forks = Budget::new(1024, 1.0),
     /// Failed forks, and children that end badly.
     failed_children = Budget::new(256, 0.2),
+    /// Exceptions that end the process. A program that catches `SystemExit` can have many.
+    exceptions = Budget::new(16, 0.05),
     /// Changes in the host's figures.
     hosts = Budget::new(64, 0.05),
     /// Changes of variables or of the title.

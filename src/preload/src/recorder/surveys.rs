@@ -52,11 +52,7 @@ impl Recorder {
     }
 
     /// Who is on a GPU now, with what `/proc` says of those pids. The job waits within a bound.
-    pub(super) fn occupants(
-        &'static self,
-        gpu: Ordinal,
-        pool_reserved: Option<u64>,
-    ) -> Option<Nvml> {
+    pub fn occupants(&'static self, gpu: Ordinal, pool_reserved: Option<u64>) -> Option<Nvml> {
         let (journal, mailbox) = (self.journal, &self.surveys.mailbox);
         if mailbox.worker.is_stuck() {
             journal.note(Gap::Nvml, "NVML does not answer");
@@ -70,7 +66,7 @@ impl Recorder {
         let listed = nvml.processes.iter().flatten().take(MOST_DESCRIBED);
         let pids: Vec<u32> = listed.map(|process| process.pid).collect();
         let described: Option<Vec<_>> = journal.on_writer_thread(move || {
-            let describe = |pid| procfs::describe(pid, journal.config.arguments);
+            let describe = |pid| procfs::describe(pid, journal.config.arguments.of_strangers());
             procfs::is_ours().then(|| pids.into_iter().map(describe).collect())
         });
         let listed = nvml.processes.iter_mut().flatten();

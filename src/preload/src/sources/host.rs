@@ -48,6 +48,12 @@ pub fn measure(t: Micros) -> Host {
     host
 }
 
+/// The process's anonymous pages, in RAM or swapped out.
+pub fn own_bytes() -> Option<u64> {
+    let status = read("/proc/self/status")?;
+    Some(field(&status, "RssAnon")? + field(&status, "VmSwap").unwrap_or(0))
+}
+
 /// Adds the figures that take a pass over every process.
 pub fn count_tasks(host: &mut Host) {
     if !procfs::is_ours() {

@@ -93,6 +93,10 @@ impl CallSites {
         self.here(&label, fingerprint, &native, Rarity::Rare)
     }
 
+    pub fn of_traceback(&self, stack: Stack) -> Option<SiteId> {
+        self.intern(stack, Rarity::Rare)
+    }
+
     /// Where the main thread stands. Only the writer thread can ask.
     pub fn of_main_thread(&self, rarity: Rarity) -> Option<SiteId> {
         let stack = Stack {

@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use gpuwatch_trace::{
-    Exit, ExitWay, Gap, Host, Idle, Micros, Moment, Process, Record, Reparented, SiteId, encode,
+    Exit, ExitWay, Gap, Host, Idle, Micros, Moment, Process, Record, Reparented, Resident, SiteId,
+    encode,
 };
 
 use super::Unhooked;
@@ -178,6 +179,10 @@ impl Sampler {
             let complete = self.complete_samples.due(now, (now / 2).min(60 * SECOND));
             self.sample(Priority::History, complete.then_some(rows_left));
             self.recorder.ledger.narrow_ranges();
+            if let Some(bytes) = host::own_bytes() {
+                let t = self.journal.now();
+                self.push(Priority::History, Record::Resident(Resident { t, bytes }));
+            }
         }
         let idle_for = now - self.active_at;
         if idle_for >= IDLE_AFTER

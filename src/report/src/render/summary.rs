@@ -19,6 +19,8 @@ pub enum RunStatus {
     /// An allocator in the job may have refused it memory without asking the driver.
     FailedOutOfSight,
     Failed,
+    /// A rank has failed while others run, or a helper or an earlier attempt has.
+    PartlyFailed,
     Gaps,
     /// The job is known to use such an allocator.
     OutOfSight,
@@ -34,8 +36,13 @@ impl RunStatus {
             _ if report.groups.iter().any(|group| group.accepted) => Self::Accepted,
             _ if report.gpus.iter().all(|gpu| !gpu.used) => Self::NoGpu,
             (Outcome::Failed, false) => Self::FailedWithGaps,
-            (Outcome::Failed, true) if !report.coverage.sees_refusals => Self::FailedOutOfSight,
+            (Outcome::Failed, true)
+                if !report.coverage.sees_refusals && report.endings.is_empty() =>
+            {
+                Self::FailedOutOfSight
+            }
             (Outcome::Failed, true) => Self::Failed,
+            _ if latest_failure(report).is_some() => Self::PartlyFailed,
             (_, false) => Self::Gaps,
             (Outcome::Running | Outcome::Finished, true)
                 if !report.coverage.unseen_allocators.is_empty() =>
@@ -47,6 +54,15 @@ impl RunStatus {
             (Outcome::Finished, true) => Self::Finished,
         })
     }
+}
+
+/// The latest failure of a process, with its attempt if that is not the last.
+pub fn latest_failure(report: &Report) -> Option<String> {
+    let mut attempts = report.run.attempts.iter().rev().enumerate();
+    attempts.find_map(|(age, attempt)| match (age, attempt.failure.as_ref()?) {
+        (0, failure) => Some(failure.clone()),
+        (_, failure) => Some(format!("in attempt {}, {failure}", attempt.number)),
+    })
 }
 
 /// Such as "1 error, 2 warnings".
@@ -74,6 +90,9 @@ pub fn headline(report: &Report) -> String {
             "Nothing found in the driver's calls; the job's own allocator is out of sight"
         }
         Some(RunStatus::Failed) => "The job failed, but no problem with its memory was found",
+        Some(RunStatus::PartlyFailed) => {
+            "Part of the job failed, but no problem with its memory was found"
+        }
         Some(RunStatus::Gaps | RunStatus::EndUnknown) => {
             "No problem found in the part that was recorded"
         }
@@ -151,7 +170,7 @@ pub fn gpu_severities(report: &Report) -> Vec<Option<Severity>> {
     worst
 }
 
-/// Each attempt's end, if there are several.
+/// Each attempt's end, if there are several, and the exceptions that ended the last.
 pub fn attempts(report: &Report) -> Vec<String> {
     let all = report
         .run
@@ -159,6 +178,7 @@ pub fn attempts(report: &Report) -> Vec<String> {
         .iter()
         .filter(|_| report.run.attempts.len() > 1);
     all.map(|attempt| format!("attempt {}: {}", attempt.number, attempt.summary))
+        .chain(report.endings.iter().map(|ending| ending.summary.clone()))
         .collect()
 }
 
@@ -191,6 +211,9 @@ pub fn process_label(report: &Report, process: &Process) -> String {
 }
 
 pub fn process_state(process: &Process) -> String {
+    if let Some(exception) = &process.exception {
+        return format!("raised {}", exception.name);
+    }
     match (
         process.end,
         process.exit_status,

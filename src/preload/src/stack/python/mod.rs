@@ -210,6 +210,16 @@ pub fn main_thread_frames() -> Option<Frames> {
     read().filter(|first| read().as_ref() == Some(first))
 }
 
+/// Whether the interpreter is usable, and has a state for this thread.
+pub fn knows_this_thread() -> bool {
+    reader().and_then(Reader::own_thread).is_some()
+}
+
+/// The size of `PyObject`, in an interpreter that is known.
+pub fn header_size() -> Option<usize> {
+    Some(reader()?.layout.object_size)
+}
+
 /// Whether the interpreter is one that is known, and has not begun to shut down.
 pub fn is_usable() -> bool {
     reader().is_some_and(Reader::running)

@@ -8,8 +8,8 @@ use gpuwatch_analysis::{End, Gpu, Outcome, Process, ProcessGpu, Report, Standing
 use crate::render::history;
 use crate::render::summary;
 use crate::render::table::{Column, Table, figures, text};
-use crate::render::text::findings;
 use crate::render::text::page::{Page, bar};
+use crate::render::text::{endings, findings};
 use crate::terminal::Color;
 
 const MOST_GPUS: usize = 32;
@@ -34,6 +34,7 @@ pub fn write(page: &mut Page, report: &Report) {
         findings::headline(page, lead, group);
         lead.site.iter().for_each(|site| page.site(2, site));
     }
+    endings(page, report, "");
     report
         .hang
         .iter()

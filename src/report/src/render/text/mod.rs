@@ -17,6 +17,7 @@ use crate::terminal::{Color, Style};
 use page::Page;
 
 const MOST_ATTEMPTS: usize = 6;
+const MOST_ENDINGS: usize = 4;
 const MOST_CHANGES: usize = 8;
 
 pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<()> {
@@ -26,14 +27,19 @@ pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<
         write_fit(&mut page, report, fit);
         return out.write_all(page.text.as_bytes());
     }
-    match (status, &report.hang) {
-        (Some(_), Some(hang)) => tables::waiting(&mut page, report, hang),
-        (Some(status), None) => all_clear(&mut page, report, status),
-        (None, _) => {}
-    }
+    let stands = |page: &mut Page| {
+        let only_waits = report.hang.is_some() && summary::latest_failure(report).is_none();
+        let verdict = status.filter(|_| !only_waits);
+        let said = verdict.map(|status| all_clear(page, report, status));
+        endings(page, report, &said.unwrap_or_default());
+        if let Some(hang) = &report.hang {
+            tables::waiting(page, report, hang);
+        }
+    };
+    status.inspect(|_| stands(&mut page));
     findings::write(&mut page, report);
-    if let (None, Some(hang)) = (status, &report.hang) {
-        tables::waiting(&mut page, report, hang);
+    if status.is_none() {
+        stands(&mut page);
     }
     if let Some(comparison) = &report.baseline {
         baseline(&mut page, report, comparison);
@@ -86,8 +92,25 @@ fn write_fit(page: &mut Page, report: &Report, answer: &Fit) {
     findings::write(page, report);
 }
 
-/// The first line when there is no error or warning.
-fn all_clear(page: &mut Page, report: &Report, status: RunStatus) {
+/// The exceptions that ended processes, each with its line. The verdict may have `said` the first.
+pub fn endings(page: &mut Page, report: &Report, said: &str) {
+    for ending in report.endings.iter().take(MOST_ENDINGS) {
+        if !said.contains(&ending.summary) {
+            page.gap();
+            page.verdict("failed: ", Color::Warning, &ending.summary);
+        }
+        ending.site.iter().for_each(|site| page.site(2, site));
+    }
+    if let Some(rest @ 1..) = report.endings.len().checked_sub(MOST_ENDINGS) {
+        page.remark(
+            "also",
+            &format!("--format json has {}", count(rest, "more exception")),
+        );
+    }
+}
+
+/// Writes and returns the first line, when there is no error or warning.
+fn all_clear(page: &mut Page, report: &Report, status: RunStatus) -> String {
     let extent = extent(report);
     let how = report.run.attempts.last().map_or("", |last| &last.summary);
     let (tag, color) = match status {
@@ -96,6 +119,7 @@ fn all_clear(page: &mut Page, report: &Report, status: RunStatus) {
         RunStatus::FailedWithGaps | RunStatus::FailedOutOfSight | RunStatus::Failed => {
             ("failed: ", Color::Warning)
         }
+        RunStatus::PartlyFailed => ("partly failed: ", Color::Warning),
         RunStatus::Gaps | RunStatus::EndUnknown => ("incomplete: ", Color::Warning),
         RunStatus::OutOfSight => ("partly seen: ", Color::Note),
         RunStatus::Running => ("ok so far: ", Color::Good),
@@ -117,7 +141,8 @@ fn all_clear(page: &mut Page, report: &Report, status: RunStatus) {
         RunStatus::Accepted => format!("--allow covers each problem found in {extent}"),
         RunStatus::NoGpu => "no traced process opened a context on a GPU".into(),
         RunStatus::FailedWithGaps => format!("{how}, and the traces have gaps that may hide why"),
-        RunStatus::Failed => {
+        RunStatus::Failed | RunStatus::PartlyFailed => {
+            let how = summary::latest_failure(report).unwrap_or_default();
             format!("{how}, and the traces show no problem with GPU memory behind it")
         }
         RunStatus::Gaps => {
@@ -127,6 +152,7 @@ fn all_clear(page: &mut Page, report: &Report, status: RunStatus) {
         RunStatus::Running | RunStatus::Finished => format!("no problems in {extent}"),
     };
     page.verdict(tag, color, &text);
+    text
 }
 
 fn baseline(page: &mut Page, report: &Report, comparison: &Comparison) {

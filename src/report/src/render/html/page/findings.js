@@ -50,7 +50,7 @@ function findingsSection() {
   const list = (title, lines) => lines.length > 0 &&
     el("div.card", el("h3", title), el("ul", lines.map((text) => el("li", text))));
   const cards = [...report.findings.map(findingCard),
-    list("The job is waiting", report.hang), list("Attempts", report.attempts), list("What the traces do not show", report.gaps),
+    list("The job is waiting", report.hang), list("How it ended", report.attempts), list("What the traces do not show", report.gaps),
   ].filter(Boolean);
   return cards.length > 0 && el("section", { id: "findings", "aria-label": report.findings.length ? "Findings" : "Remarks" },
     el("div.cards", cards),
