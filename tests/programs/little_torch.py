@@ -3,15 +3,10 @@
 It reports tensors and refusals as the real allocator does. The process must have `little_c10.c`.
 """
 
-import contextlib
 import ctypes
-import dis  # noqa: F401
-import gc  # noqa: F401
-import inspect  # noqa: F401
-import json  # noqa: F401
+import opcode  # noqa: F401
 import sys
 import types
-import typing  # noqa: F401
 
 import minicuda
 
@@ -79,7 +74,6 @@ MODULES = {
     "torch._C": {
         "TensorBase": TensorBase,
         "StorageBase": type("StorageBase", (), {}),
-        "DisableTorchFunction": contextlib.nullcontext,
         "_data_address": TensorBase.address.__get__,
     },
     "torch._C._autograd": {"SavedTensor": type("SavedTensor", (), {"data": property(id)})},

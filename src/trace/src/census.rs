@@ -308,6 +308,12 @@ data! {
         pub halvable: u64,
         /// Whether any tensor that was seen has 16-bit floats.
         pub has_halves: bool,
+        /// Whether a batch normalisation is in training mode, so that results depend on the batch.
+        pub batch_statistics: bool,
+        /// Whether a module has `gradient_checkpointing` set, and is in evaluation mode.
+        pub idle_checkpointing: bool,
+        /// Whether a module has the method `activation_checkpointing_enable`, the newer name.
+        pub activation_checkpointing: bool,
     }
 
     /// A `torch.optim.Optimizer`.

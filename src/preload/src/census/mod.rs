@@ -1,11 +1,32 @@
 //! The census: a walk of the job's Python objects that names what keeps each tensor.
 //!
-//! The walk is in `python`, and runs on a `thread` of its own. This file decides when. One of the
-//! job's threads waits meanwhile, without the GIL and within a bound: the one that was refused, or
-//! the next to launch a kernel. Neither holds the allocator's lock there.
+//! The walk runs no bytecode and holds the GIL from start to end, as a garbage collection does. So
+//! the job cannot run while the census has any of its objects, however long either takes.
+//!
+//! This file decides when. The census has a `thread` of its own, and one of the job's waits for it
+//! without the GIL: the one that was refused, or the next to launch a kernel. Neither holds the
+//! allocator's lock there. `take` has the stages, and `python` and `torch` read the objects.
 
-mod api;
+mod blocks;
+mod budget;
+mod bytecode;
+mod calls;
+mod heap;
+mod holders;
+mod models;
+mod names;
+mod program;
+mod python;
+mod roots;
+mod rows;
+mod stale;
+mod stores;
+mod take;
+mod tensors;
 mod thread;
+mod torch;
+mod training;
+mod walk;
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -14,16 +35,17 @@ use gpuwatch_trace::{CensusMode, CensusProblem, Trigger};
 use crate::elf::{Scope, Symbol};
 use crate::journal::LONGEST_WAIT;
 use crate::recorder::{self, Recorder, contain};
-use crate::stack::python;
+use crate::stack;
 use crate::state::censuses::{Phase, Raised};
 use crate::state::thread::Thread;
 use crate::sys::{MILLISECOND, SavedErrno, now};
+use python::gil;
 use thread::Order;
 
 /// How long the job waits for the census to get the GIL, out of [`LONGEST_WAIT`].
-const GIL_WAIT: u64 = 250 * MILLISECOND;
+const GIL_WAIT: u64 = 500 * MILLISECOND;
 /// A refused thread that has waited longer for other threads' censuses has no time for its own.
-const TURN_WAIT: u64 = 500 * MILLISECOND;
+const TURN_WAIT: u64 = 400 * MILLISECOND;
 /// A job that launches nothing for this long gets its census with no thread waiting.
 const LAUNCH_WAIT: u64 = 200 * MILLISECOND;
 
@@ -39,7 +61,7 @@ fn obstacle(recorder: &Recorder) -> Option<CensusProblem> {
         Some(CensusProblem::Off)
     } else if !recorder.ledger.read(|ledger| ledger.has_seen_tensors()) {
         Some(CensusProblem::NoTensors)
-    } else if !python::is_usable() {
+    } else if !stack::python::is_usable() {
         Some(CensusProblem::UnknownPython)
     } else {
         RECENT
@@ -57,7 +79,7 @@ fn wait(recorder: &Recorder, own: Option<Order>, stopped: u64) {
         let (phase, lasted) = censuses.phase();
         let limit = match phase {
             Phase::AwaitingGil => GIL_WAIT,
-            Phase::Walking => LONGEST_WAIT - GIL_WAIT,
+            Phase::Walking => LONGEST_WAIT,
             _ => return,
         };
         let left = (stopped + LONGEST_WAIT).saturating_sub(now());
@@ -74,8 +96,7 @@ fn wait(recorder: &Recorder, own: Option<Order>, stopped: u64) {
 }
 
 fn take_and_wait(mut order: Order, thread: &Thread, stopped: u64) {
-    // SAFETY: it has no preconditions.
-    order.paused = (unsafe { libc::pthread_self() }, thread.label().autograd);
+    (order.paused, order.stopped) = ((gil::this_thread(), thread.label().autograd), stopped);
     order.start();
     wait(order.recorder, Some(order), stopped);
 }
@@ -144,14 +165,14 @@ pub fn at_error() {
     if let (Some(raised), Some(recorder)) = (thread.raised.take(), recorder::current())
         && let Some(order) = order_for(recorder, raised)
     {
-        api::without_gil(|| take_at_refusal(order, raised, thread));
+        gil::without(|| take_at_refusal(order, raised, thread));
     }
 }
 
 /// A thread has launched a kernel while a census is due or in progress.
 #[cold]
 pub fn at_launch(recorder: &'static Recorder, thread: &Thread) {
-    if !api::holds_gil() {
+    if !gil::is_held() {
         match recorder.censuses.begin_due() {
             Some(trigger) => take_and_wait(Order::new(recorder, trigger), thread, now()),
             None => wait(recorder, None, now()),
@@ -194,13 +215,4 @@ pub fn start_overdue(recorder: &'static Recorder) -> Option<u64> {
     }
     Order::new(recorder, recorder.censuses.begin_due()?).start();
     None
-}
-
-/// The census's thread is not in the child, and would leave its collector suspended.
-pub fn after_fork_in_child() {
-    if recorder::current().is_some_and(|parent| parent.censuses.suspends_collector.load(SeqCst))
-        && let Some(gil) = api::Gil::if_held()
-    {
-        gil.set_collector(true);
-    }
 }

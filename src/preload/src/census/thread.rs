@@ -1,23 +1,25 @@
 //! The thread that takes one census.
 //!
-//! On a thread of its own the census meets none of the job's signal handlers, tracers or PyTorch
-//! modes, and the job can stop waiting for it. Python may end it by `pthread_exit`, so the frames
-//! that lead into Python hold nothing to drop: the recorder's own work is in calls that return.
+//! On a thread of its own the census meets none of the job's signal handlers or PyTorch modes, and
+//! the job need not wait for ever for the GIL. Python may end it by `pthread_exit` while it asks for
+//! the GIL, so the frames that do hold nothing to drop: all other work is in calls that return.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
+use std::path::{Path, PathBuf};
 use std::ptr;
-use std::sync::atomic::Ordering::SeqCst;
 
 use gpuwatch_trace::{Census, CensusProblem, Micros, Record, SiteId, Trigger};
 
-use super::api::{self, Gil, Object};
+use super::blocks::Blocks;
+use super::heap::LARGEST_HEAP;
+use super::python::gil::{self, Gil};
+use super::python::{Object, Pause};
+use super::take::{Occasion, take};
+use crate::hash::Map;
 use crate::journal::Priority;
 use crate::recorder::{Recorder, contain};
 use crate::state::censuses::Phase;
-use crate::sys;
-
-/// The walk gives up after this long, which leaves time to put its answer together.
-const WALK_SECONDS: f64 = 1.2;
+use crate::sys::{self, lock};
 
 #[derive(Clone, Copy)]
 pub struct Order {
@@ -25,8 +27,10 @@ pub struct Order {
     pub t: Micros,
     pub trigger: Trigger,
     pub site: Option<SiteId>,
-    /// Python's ident of the thread that waits, or 0, and whether it is one of autograd's.
-    pub paused: (u64, bool),
+    /// The `PyThreadState` of the thread that waits, or 0, and whether it is one of autograd's.
+    pub paused: (usize, bool),
+    /// When the job stopped for it, on the boot clock.
+    pub stopped: u64,
 }
 
 impl Order {
@@ -37,6 +41,7 @@ impl Order {
             trigger,
             site: None,
             paused: (0, false),
+            stopped: sys::now(),
         }
     }
 
@@ -90,69 +95,88 @@ impl Order {
         }
     }
 
-    /// The live blocks as `blocks.py` takes them, and whether they are all on one GPU.
+    /// Notes the folders of `sys.path` that have not been read, and says whether there are any.
     #[inline(never)]
-    fn blocks(self, gil: Gil) -> Option<(Object, bool)> {
-        let Recorder { ledger, sites, .. } = self.recorder;
-        contain(|| {
-            let tensors = ledger.read(|ledger| ledger.tensors())?;
-            let one_gpu = tensors.iter().all(|tensor| tensor.gpu == tensors[0].gpu);
-            let mut words = Vec::new();
-            words.try_reserve_exact(8 * tensors.len()).ok()?;
-            for crate::ledger::LiveTensor {
-                address,
-                bytes,
-                gpu,
-                site,
-                birth,
-            } in tensors
-            {
-                let by_autograd = sites.place(site).autograd;
-                let site = site.map_or(0, |site| u64::from(site) + 1);
-                words.extend([address, bytes, gpu.into(), site, by_autograd.into()]);
-                let born = crate::ledger::Birth::of_all([birth]).unwrap_or_default();
-                words.extend([born.newest, born.gains, born.since_gain].map(u64::from));
-            }
-            Some((gil.bytes(&words)?, one_gpu))
-        })?
+    fn note_folders(self, gil: Gil) -> bool {
+        let folders = |pause: &Pause| {
+            let entries = pause
+                .global("sys", "path")
+                .into_iter()
+                .flat_map(Object::elements);
+            Vec::from_iter(entries.filter_map(Object::text).map(PathBuf::from))
+        };
+        let note = || {
+            let (installed, unread) = &mut *lock(&self.recorder.censuses.packages);
+            *unread = Pause::run(gil, 1, folders)?;
+            unread.retain(|folder| installed.should_read(folder));
+            Some(!unread.is_empty())
+        };
+        contain(note).flatten() == Some(true)
     }
 
     #[inline(never)]
-    fn answered(self, answer: Option<&CStr>) {
+    fn read_folders(self) {
+        contain(|| {
+            sys::thread::own_descriptor_table();
+            let (installed, unread) = &mut *lock(&self.recorder.censuses.packages);
+            for folder in std::mem::take(unread) {
+                installed.read(&folder);
+                // Python may spell its files either way.
+                installed
+                    .read(&std::path::absolute(Path::new(".").join(&folder)).unwrap_or(folder));
+            }
+        });
+    }
+
+    fn walk(self, pause: &Pause) -> Result<Census, CensusProblem> {
+        let Recorder {
+            ledger,
+            sites,
+            censuses,
+            ..
+        } = self.recorder;
+        let live = ledger
+            .read(|ledger| ledger.tensors())
+            .ok_or(CensusProblem::Error)?;
+        let occasion = Occasion {
+            stopped: self.stopped,
+            paused: self.paused.0,
+            // Each GPU has an autograd thread of its own.
+            backward_is_paused: self.paused.1 && live.iter().all(|it| it.gpu == live[0].gpu),
+            at_peak: self.trigger == Trigger::Peak,
+        };
+        let mut known = Map::default();
+        let by_autograd = |site| {
+            *known
+                .entry(site)
+                .or_insert_with(|| sites.place(site).autograd)
+        };
+        let blocks = Blocks::new(live, by_autograd).ok_or(CensusProblem::Error)?;
+        take(pause, &lock(&censuses.packages).0, blocks, occasion)
+    }
+
+    /// The line is queued before the GIL goes, so that the job cannot end without it.
+    #[inline(never)]
+    fn answer(self, gil: Gil) {
         contain(
-            || match answer.and_then(|text| Census::from_json(text.to_bytes())) {
-                Some(census) => self.write(census),
+            || match Pause::run(gil, LARGEST_HEAP, |pause| self.walk(pause)) {
+                Some(Ok(census)) => self.write(census),
+                Some(Err(problem)) => self.fail(problem),
                 None => self.fail(CensusProblem::Error),
             },
         );
     }
 
     fn take(self, gil: Gil) {
-        let censuses = &self.recorder.censuses;
-        if !censuses.advance(Phase::AwaitingGil, Phase::Walking) {
-            return;
+        if self.note_folders(gil) {
+            gil::without(|| self.read_folders());
         }
-        // A collection would free the very cycles that are sought, and run their finalisers.
-        let was_on = gil.set_collector(false);
-        censuses.suspends_collector.store(was_on, SeqCst);
-        let answered = self.blocks(gil).and_then(|(blocks, one_gpu)| {
-            // Each GPU has an autograd thread of its own.
-            let paused = (self.paused.0, self.paused.1 && one_gpu);
-            // SAFETY: the blocks are from `Gil::bytes`.
-            unsafe {
-                gil.take_census(
-                    blocks,
-                    paused,
-                    (self.trigger == Trigger::Peak, WALK_SECONDS),
-                    |text| self.answered(Some(text)),
-                )
-            }
-        });
-        if answered.is_none() {
-            self.answered(None);
-        }
-        if censuses.suspends_collector.swap(false, SeqCst) {
-            gil.set_collector(true);
+        if self
+            .recorder
+            .censuses
+            .advance(Phase::AwaitingGil, Phase::Walking)
+        {
+            self.answer(gil);
         }
     }
 }
@@ -168,7 +192,7 @@ fn begin(order: *mut c_void) -> Order {
 
 extern "C-unwind" fn run(order: *mut c_void) -> *mut c_void {
     let order = begin(order);
-    api::with_gil(|gil| order.take(gil));
+    gil::with(|gil| order.take(gil));
     for phase in [Phase::AwaitingGil, Phase::Abandoned, Phase::Walking] {
         if order.recorder.censuses.advance(phase, Phase::Idle) {
             break;

@@ -21,7 +21,7 @@ pub enum Scope {
 
 pub struct Symbol {
     /// Kept in place: a pointer would be a relocation, and a page written, in every process.
-    name: [u8; 104],
+    name: [u8; 144],
     scope: Scope,
     address: AtomicUsize,
     listed: AtomicBool,
@@ -42,7 +42,7 @@ pub fn unloads() -> u64 {
 
 impl Symbol {
     pub const fn new(name: &'static CStr, scope: Scope) -> Self {
-        let mut bytes = [0; 104];
+        let mut bytes = [0; 144];
         let name = name.to_bytes_with_nul();
         bytes.split_at_mut(name.len()).0.copy_from_slice(name);
         Self {

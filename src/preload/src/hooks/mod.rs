@@ -12,6 +12,7 @@ mod lookup;
 mod memory;
 mod pools;
 pub mod process;
+mod shapes;
 mod table;
 mod torch;
 mod virtual_memory;

@@ -12,7 +12,7 @@ use super::{dlsym, guarded};
 use crate::elf::{Scope, Symbol, trampoline};
 use crate::state::thread::Thread;
 use crate::sys::{SavedErrno, fork_gate};
-use crate::{census, recorder};
+use crate::recorder;
 
 unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -44,7 +44,6 @@ pub fn install() {
     }
     extern "C" fn in_child() {
         fork_gate::after_fork_in_child();
-        census::after_fork_in_child();
         recorder::after_fork_in_child();
     }
     extern "C" fn exiting(status: c_int, _: *mut c_void) {

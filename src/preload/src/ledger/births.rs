@@ -4,9 +4,6 @@ use gpuwatch_trace::{Born, Ordinal, SiteId};
 
 use super::{Ledger, Space};
 
-/// A larger table takes too long to copy while the ledger is locked.
-const MOST_SLOTS: usize = 1 << 19;
-
 /// What a site has carried from one step into another.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Carried {
@@ -61,10 +58,10 @@ pub struct LiveTensor {
 }
 
 impl Ledger {
-    /// The live tensors. `None` if the table is too large.
+    /// The live tensors. `None` if there is no memory for the list.
     pub fn tensors(&self) -> Option<Vec<LiveTensor>> {
         let (table, mut all) = (&self.blocks[Space::Tensor as usize], Vec::new());
-        if table.extent() > MOST_SLOTS || all.try_reserve_exact(table.iter().count()).is_err() {
+        if all.try_reserve_exact(table.iter().count()).is_err() {
             return None;
         }
         let now = self.steps.number as u32;

@@ -5,7 +5,7 @@ use gpuwatch_trace::{Kind, Record, Refusal};
 use super::Call;
 use crate::journal::Priority;
 use crate::sources::{cuda, host};
-use crate::stack::Rarity;
+use crate::stack::{Rarity, native};
 use crate::state::censuses::Raised;
 use crate::state::ledger_state::Request;
 
@@ -60,7 +60,16 @@ impl Call {
     /// What can be known without waiting for another thread.
     fn describe_refusal(&self, request: Request, torch: Option<(u64, u64)>) -> Refusal {
         let Request { kind, gpu, .. } = request;
-        let (t, site) = (self.journal.now(), self.rare_site());
+        let t = self.journal.now();
+        let (site, tensor) = if kind == Kind::Tensor {
+            let calls = native::unwind_up_to(native::TO_THE_OPERATOR);
+            (
+                self.sites.with_native(self.thread, &calls),
+                self.thread.making.get().if_among(&calls),
+            )
+        } else {
+            (self.rare_site(), None)
+        };
         let tensors = gpu.and_then(|gpu| self.ledger.totals(gpu).tensors);
         let torch = torch.or(tensors.map(|tensors| (tensors.allocated, tensors.reserved)));
         let uses_pools =
@@ -81,6 +90,7 @@ impl Call {
             total_bytes,
             allocated,
             reserved,
+            tensor,
             pool_reserved: gpu
                 .filter(uses_pools)
                 .and_then(|gpu| self.pools.reserved_on(gpu)),

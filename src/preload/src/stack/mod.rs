@@ -1,5 +1,6 @@
 //! Call sites: reads a thread's Python and native stacks, and gives each distinct one an id.
 
+pub mod installed;
 mod label;
 pub mod native;
 mod place;

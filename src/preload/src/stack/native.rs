@@ -8,6 +8,8 @@ use crate::elf::objects;
 use crate::sys::fork_gate;
 
 const MOST_FRAMES: usize = 48;
+/// Enough to reach the operator that Python called, through all of PyTorch's dispatch.
+pub const TO_THE_OPERATOR: usize = 160;
 
 unsafe extern "C" {
     fn _Unwind_Backtrace(
@@ -19,7 +21,12 @@ unsafe extern "C" {
 
 /// An address inside each call on this thread's stack, innermost first, without our own.
 pub fn unwind() -> Vec<usize> {
+    unwind_up_to(MOST_FRAMES)
+}
+
+pub fn unwind_up_to(most: usize) -> Vec<usize> {
     struct Walk {
+        most: usize,
         ours: std::ops::Range<usize>,
         addresses: Vec<usize>,
     }
@@ -32,7 +39,7 @@ pub fn unwind() -> Vec<usize> {
             // A return address can belong to the next line, or even the next function.
             walk.addresses.push(address - 1);
         }
-        if address == 0 || walk.addresses.len() == MOST_FRAMES {
+        if address == 0 || walk.addresses.len() == walk.most {
             END_OF_STACK
         } else {
             0
@@ -41,7 +48,8 @@ pub fn unwind() -> Vec<usize> {
 
     let mut walk = Walk {
         ours: objects::our_range(),
-        addresses: Vec::with_capacity(MOST_FRAMES),
+        most,
+        addresses: Vec::with_capacity(most),
     };
     // The unwinder takes the dynamic loader's lock.
     if let Some(_pass) = fork_gate::enter() {

@@ -87,10 +87,14 @@ impl CallSites {
 
     /// The calling thread's site with its native stack, for an event that gets a line of its own.
     pub fn of_rare_event(&self, thread: &Thread) -> Option<SiteId> {
+        self.with_native(thread, &native::unwind())
+    }
+
+    pub fn with_native(&self, thread: &Thread, native: &[usize]) -> Option<SiteId> {
         stack::look_for_new_libraries();
-        let (label, native) = (thread.fresh_label(), native::unwind());
-        let (fingerprint, _) = stack::fingerprint(&label, &native);
-        self.here(&label, fingerprint, &native, Rarity::Rare)
+        let label = thread.fresh_label();
+        let (fingerprint, _) = stack::fingerprint(&label, native);
+        self.here(&label, fingerprint, native, Rarity::Rare)
     }
 
     pub fn of_traceback(&self, stack: Stack) -> Option<SiteId> {

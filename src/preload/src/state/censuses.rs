@@ -1,11 +1,13 @@
 //! When a census is due, and how far the one in progress has come.
 
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use gpuwatch_trace::{SiteId, Trigger};
 
+use crate::stack::installed::Installed;
 use crate::sys::{self, lock};
 
 /// A census goes through these in order. One that is not at a refusal waits for a launch first.
@@ -53,10 +55,10 @@ pub struct Censuses {
     phase: AtomicU32,
     /// When the phase began, on the boot clock.
     since: AtomicU64,
-    /// The census has suspended Python's collector, which a forked child must resume.
-    pub suspends_collector: AtomicBool,
     /// The latest refusal got no census, and the trace has said why.
     pub was_declined: AtomicBool,
+    /// The packages in the folders of `sys.path`, and the folders that are still to be read.
+    pub packages: Mutex<(Installed, Vec<PathBuf>)>,
     peaks: Mutex<Peaks>,
     last_refusal: Mutex<Option<Raised>>,
 }

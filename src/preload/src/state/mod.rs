@@ -12,6 +12,7 @@ pub mod identity;
 pub mod launches;
 pub mod ledger_state;
 pub mod life;
+pub mod making;
 pub mod mappings;
 pub mod pools;
 pub mod surveys;

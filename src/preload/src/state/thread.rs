@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::censuses::Raised;
 use super::contexts::ContextStack;
+use super::making::Making;
 use crate::stack::Label;
 
 /// Has no destructor, so hooks work in other thread destructors and in exit handlers.
@@ -16,6 +17,7 @@ pub struct Thread {
     /// It is the thread that writes the trace, and so cannot wait for that.
     pub is_writer: Cell<bool>,
     label: Cell<Label>,
+    pub making: Cell<Making>,
     pub contexts: ContextStack,
     pub raised: Cell<Option<Raised>>,
 }
@@ -26,6 +28,7 @@ thread_local! {
             inside: Cell::new(false),
             is_writer: Cell::new(false),
             raised: Cell::new(None),
+            making: Cell::new(Making::NOTHING),
             contexts: ContextStack::new(),
             label: Cell::new(Label::UNKNOWN),
         }

@@ -13,7 +13,7 @@ use crate::config::GuardMode;
 use crate::journal::{Journal, TraceFile};
 use crate::recorder::{Recorder, contain};
 use crate::sources::identity;
-use crate::stack::symbols;
+use crate::stack::{installed::Installed, symbols};
 use crate::state::thread::Thread;
 use crate::sys::{MILLISECOND, SECOND, thread};
 
@@ -32,6 +32,7 @@ struct Writer {
     /// The file that asks for a census, and whether it has come.
     census_request: (PathBuf, bool),
     said_history_stopped: bool,
+    installed: Installed,
 }
 
 pub fn run(recorder: &'static Recorder, mut first_line: Process, unhooked: Unhooked) {
@@ -119,6 +120,7 @@ impl Writer {
                 false,
             ),
             said_history_stopped: false,
+            installed: Installed::default(),
         })
     }
 
@@ -155,7 +157,9 @@ impl Writer {
         if !batch.frames.is_empty() {
             symbols::name(batch.frames.iter_mut(), self.unix_us);
             let mut text = Vec::new();
-            for frame in batch.frames {
+            for mut frame in batch.frames {
+                let file = frame.file.as_deref();
+                frame.installed = file.is_some_and(|file| self.installed.look_up(file));
                 encode(&Record::Frame(frame), &mut text);
                 if text.len() > 64 << 10 {
                     self.on_disk(|file| file.write(&text))?;

@@ -8,11 +8,15 @@ pub struct Layout {
     /// `PyThreadState`: its current frame, or the `_PyCFrame` that points to it.
     pub thread_frame: usize,
     pub c_frame_frame: Option<usize>,
+    /// Its innermost `_PyErr_StackItem`, and in one of those the exception and the next outward.
+    pub handled: usize,
+    pub handled_item: (usize, usize),
 
     /// The frame.
     pub previous: usize,
     pub code: usize,
     pub instruction: usize,
+    pub globals: usize,
     pub locals: usize,
     /// From 3.12, some frames are the interpreter's own, and have no code.
     pub owner: Option<usize>,
@@ -56,7 +60,10 @@ const V3_9: Layout = Layout {
     finalizing: 16,
     thread_frame: 24,
     c_frame_frame: None,
+    handled: 144,
+    handled_item: (8, 24),
     previous: 24,
+    globals: 48,
     code: 32,
     instruction: 104,
     locals: 360,
@@ -89,6 +96,9 @@ const V3_11: Layout = Layout {
     finalizing: 24,
     thread_frame: 56,
     c_frame_frame: Some(8),
+    handled: 120,
+    handled_item: (0, 8),
+    globals: 8,
     previous: 48,
     instruction: 56,
     locals: 72,
@@ -103,6 +113,8 @@ const V3_11: Layout = Layout {
 
 const V3_12: Layout = Layout {
     c_frame_frame: Some(0),
+    handled: 104,
+    globals: 24,
     previous: 8,
     code: 0,
     owner: Some(70),
@@ -171,6 +183,7 @@ impl Layout {
             finalizing: word(4),
             thread_frame: word(at.thread + 4),
             c_frame_frame: None,
+            handled: word(at.thread + 4) + 48,
             previous: word(at.frame + 1),
             code: word(at.frame + 2),
             instruction: word(at.frame + 3),

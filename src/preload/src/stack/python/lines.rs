@@ -14,61 +14,55 @@ pub enum LineFormat {
 
 /// The line of the instruction at byte `offset`; `None` if it has none.
 pub fn line_at(format: LineFormat, table: &[u8], first_line: i32, offset: usize) -> Option<u32> {
-    let first_line = i64::from(first_line);
-    let line = match format {
-        LineFormat::Increments => Some(from_increments(table, first_line, offset)),
-        LineFormat::Ranges => from_ranges(table, first_line, offset),
-        LineFormat::Locations => from_locations(table, first_line, offset),
-    };
-    u32::try_from(line?).ok().filter(|&line| line > 0)
+    find_stretch(format, table, first_line, |end, line| {
+        (offset < end).then_some(line)
+    })?
 }
 
-fn from_increments(table: &[u8], mut line: i64, offset: usize) -> i64 {
-    let mut start = 0;
-    for pair in table.chunks_exact(2) {
-        start += usize::from(pair[0]);
-        if start > offset {
-            break;
-        }
-        line += i64::from(pair[1] as i8);
-    }
-    line
-}
-
-fn from_ranges(table: &[u8], mut line: i64, offset: usize) -> Option<i64> {
-    let mut end = 0;
-    for pair in table.chunks_exact(2) {
-        let step = Some(pair[1] as i8).filter(|&step| step != i8::MIN);
-        line += i64::from(step.unwrap_or(0));
-        end += usize::from(pair[0]);
-        if offset < end {
-            return step.map(|_| line);
-        }
-    }
-    None
-}
-
-fn from_locations(table: &[u8], mut line: i64, offset: usize) -> Option<i64> {
+/// Gives `visit` each stretch of the bytecode, by its end and its line, until that answers.
+pub fn find_stretch<T>(
+    format: LineFormat,
+    table: &[u8],
+    first_line: i32,
+    mut visit: impl FnMut(usize, Option<u32>) -> Option<T>,
+) -> Option<T> {
     const NO_LOCATION: u8 = 15;
-    let mut end = 0;
-    // The first byte of an entry, and no other, has its top bit set.
-    for (index, &head) in table
-        .iter()
-        .enumerate()
-        .filter(|(_, head)| **head & 0x80 != 0)
-    {
-        let form = head >> 3 & 0xf;
-        line += match form {
-            10..=12 => i64::from(form - 10),
-            13 | 14 => signed_varint(&table[index + 1..])?,
-            _ => 0,
-        };
-        end += 2 * (usize::from(head & 7) + 1);
-        if offset < end {
-            return (form != NO_LOCATION).then_some(line);
+    let (mut end, mut line) = (0, i64::from(first_line));
+    let valid = |line: i64| u32::try_from(line).ok().filter(|&line| line > 0);
+    let mut pairs = table
+        .chunks_exact(2)
+        .map(|pair| (usize::from(pair[0]), pair[1] as i8));
+    match format {
+        LineFormat::Increments => {
+            let found = pairs.find_map(|(length, step)| {
+                (end, line) = (end + length, line + i64::from(step));
+                visit(end, valid(line - i64::from(step)))
+            });
+            found.or_else(|| visit(usize::MAX, valid(line)))
+        }
+        LineFormat::Ranges => pairs.find_map(|(length, step)| {
+            let step = Some(step).filter(|&step| step != i8::MIN);
+            (end, line) = (end + length, line + i64::from(step.unwrap_or(0)));
+            visit(end, step.and(valid(line)))
+        }),
+        LineFormat::Locations => {
+            // The first byte of an entry, and no other, has its top bit set.
+            let mut heads = table.iter().enumerate().filter(|head| head.1 & 0x80 != 0);
+            heads.find_map(|(index, &head)| {
+                let form = head >> 3 & 0xf;
+                line += match form {
+                    10..=12 => i64::from(form - 10),
+                    13 | 14 => match signed_varint(&table[index + 1..]) {
+                        Some(step) => step,
+                        None => return Some(None),
+                    },
+                    _ => 0,
+                };
+                end += 2 * (usize::from(head & 7) + 1);
+                visit(end, valid(line).filter(|_| form != NO_LOCATION)).map(Some)
+            })?
         }
     }
-    None
 }
 
 /// Six bits to a byte, least first, with 0x40 for "more"; the lowest bit is the sign.

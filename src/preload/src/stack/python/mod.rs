@@ -3,6 +3,7 @@
 //! Taking the GIL would deadlock: PyTorch lets go of it for operators, and calls the hooks under
 //! its allocator's lock. Nor is it needed, as a thread's frames stand still while it is in a hook.
 
+mod inspect;
 mod layout;
 mod lines;
 mod memory;
@@ -16,6 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
 use gpuwatch_trace::{Frame, Python};
 
 use crate::elf::objects;
+pub use inspect::*;
 use layout::Layout;
 use memory::{Checked, Direct};
 
@@ -223,20 +225,4 @@ pub fn header_size() -> Option<usize> {
 /// Whether the interpreter is one that is known, and has not begun to shut down.
 pub fn is_usable() -> bool {
     reader().is_some_and(Reader::running)
-}
-
-/// The address of a frame object's variable, in CPython 3.9 to 3.12.
-///
-/// # Safety
-/// The caller holds the GIL, and `frame` is a frame object with more variables than `place`.
-pub unsafe fn local_slot(frame: usize, place: usize) -> Option<usize> {
-    /// From 3.11 the object only points to the frame, after its header and `f_back`.
-    const DATA: usize = 24;
-    let layout = &reader()?.layout;
-    let data = match layout.position {
-        layout::Position::Index(_) => frame,
-        // SAFETY: the caller vouches for the object.
-        _ => unsafe { *((frame + DATA) as *const usize) },
-    };
-    Some(data + layout.locals + 8 * place)
 }

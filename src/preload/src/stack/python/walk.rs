@@ -35,6 +35,7 @@ fn each_link(
     reader: &Reader,
     memory: &impl Memory,
     thread: usize,
+    most: usize,
     mut visit: impl FnMut(Link) -> Option<()>,
 ) -> Option<bool> {
     let layout = reader.layout;
@@ -43,7 +44,7 @@ fn each_link(
     if let Some(offset) = layout.c_frame_frame.filter(|_| frame != 0) {
         frame = checked(memory.word(frame + offset)?)?;
     }
-    for _ in 0..MOST_FRAMES {
+    for _ in 0..most {
         if frame == 0 {
             return Some(true);
         }
@@ -65,14 +66,15 @@ fn each_link(
 
 /// Calls `visit` with each frame that runs a code object, and with that object.
 #[inline(always)]
-fn each_frame(
+pub fn each_frame(
     reader: &Reader,
     memory: &impl Memory,
     thread: usize,
+    most: usize,
     mut visit: impl FnMut(usize, usize) -> Option<()>,
 ) -> Option<bool> {
     let (object_type, code_type) = (reader.layout.object_type, reader.code_type);
-    each_link(reader, memory, thread, |link| {
+    each_link(reader, memory, thread, most, |link| {
         let code = link.code & !TAG_BITS;
         if !link.internal && code != 0 && memory.word(code + object_type)? == code_type {
             visit(link.frame, code)?;
@@ -85,7 +87,7 @@ fn each_frame(
 #[inline(always)]
 pub fn address_hash(reader: &Reader, memory: &impl Memory, thread: usize) -> Option<u64> {
     let (instruction, mut key) = (reader.layout.instruction, 0u64);
-    each_link(reader, memory, thread, |link| {
+    each_link(reader, memory, thread, MOST_FRAMES, |link| {
         let place = memory.word(link.frame + instruction)?;
         key = mix(key ^ link.code as u64, place as u64);
         Some(())
@@ -95,7 +97,7 @@ pub fn address_hash(reader: &Reader, memory: &impl Memory, thread: usize) -> Opt
 
 /// The frame's place in its bytecode, in bytes; negative before the first instruction.
 #[inline(always)]
-fn position(layout: &Layout, memory: &impl Memory, frame: usize, code: usize) -> Option<isize> {
+pub fn position(layout: &Layout, memory: &impl Memory, frame: usize, code: usize) -> Option<isize> {
     let start = match layout.position {
         Position::Index(unit) => {
             return Some(memory.integer(frame + layout.instruction)? as isize * unit);
@@ -127,7 +129,7 @@ fn characters(layout: &Layout, memory: &impl Memory, text: usize) -> Option<(usi
     (matches!(width, 1 | 2 | 4) && data != 0).then_some((data, length, width as usize))
 }
 
-fn text(layout: &Layout, memory: &impl Memory, text: usize) -> Option<String> {
+pub fn text(layout: &Layout, memory: &impl Memory, text: usize) -> Option<String> {
     let (data, length, width) = characters(layout, memory, text)?;
     let character = |unit: &[u8]| {
         let point = unit
@@ -190,7 +192,7 @@ fn fold_text(layout: &Layout, memory: &impl Memory, text: usize) -> Option<usize
 pub fn fingerprint(reader: &Reader, memory: &impl Memory, thread: usize) -> Option<u64> {
     let layout = reader.layout;
     let mut key = 0u64;
-    each_frame(reader, memory, thread, |frame, code| {
+    each_frame(reader, memory, thread, MOST_FRAMES, |frame, code| {
         let file = fold_text(&layout, memory, memory.word(code + layout.filename)?)?;
         // Python interns a function's name, which leaves its hash after its length.
         let name = memory.word(code + layout.name)?;
@@ -218,7 +220,7 @@ pub fn fingerprint(reader: &Reader, memory: &impl Memory, thread: usize) -> Opti
 /// The address of the outermost module that is being called. It is only compared, never followed.
 pub fn module(reader: &Reader, memory: &impl Memory, thread: usize, call: usize) -> Option<usize> {
     let mut outermost = None;
-    each_link(reader, memory, thread, |link| {
+    each_link(reader, memory, thread, MOST_FRAMES, |link| {
         if !link.internal && link.code & !TAG_BITS == call {
             outermost = Some(link.frame);
         }
@@ -247,20 +249,21 @@ fn second_argument(reader: &Reader, memory: &impl Memory, frame: usize) -> Optio
     }
 }
 
+/// A code object's table of lines, and its first line.
+pub fn line_table(layout: &Layout, memory: &impl Memory, code: usize) -> Option<(Vec<u8>, i32)> {
+    let table = memory.word(code + layout.line_table)?;
+    let length = memory.word(table + layout.object_size)?;
+    let bytes = memory.bytes(table + layout.bytes_data, length.min(MOST_TABLE_BYTES))?;
+    Some((bytes, memory.integer(code + layout.first_line)?))
+}
+
 pub fn decode(reader: &Reader, memory: &impl Memory, thread: usize) -> Option<Frames> {
     let layout = &reader.layout;
     let mut stack = Frames::default();
-    let whole = each_frame(reader, memory, thread, |frame, code| {
+    let whole = each_frame(reader, memory, thread, MOST_FRAMES, |frame, code| {
         let file = text(layout, memory, memory.word(code + layout.filename)?)?;
         let function = text(layout, memory, memory.word(code + layout.name)?)?;
-        let table = memory.word(code + layout.line_table)?;
-        let table = memory.bytes(
-            table + layout.bytes_data,
-            memory
-                .word(table + layout.object_size)?
-                .min(MOST_TABLE_BYTES),
-        )?;
-        let first_line = memory.integer(code + layout.first_line)?;
+        let (table, first_line) = line_table(layout, memory, code)?;
         let line = match usize::try_from(position(layout, memory, frame, code)?) {
             Ok(offset) => lines::line_at(layout.line_format, &table, first_line, offset),
             Err(_) => u32::try_from(first_line).ok(),
