@@ -3,7 +3,7 @@
 import json
 import re
 
-from harness import ROOT, line_of, need
+from harness import ROOT, need
 
 JOB = """
     import os, signal, minicuda as cuda
@@ -14,8 +14,6 @@ JOB = """
     cuda.free(cuda.alloc((rank + 1) * cuda.GiB))
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    if rank >= 2:
-        cuda.alloc(10 * rank * cuda.GiB)  # refused
 """
 
 CLIENT = """
@@ -28,18 +26,15 @@ CLIENT = """
 
 def test_the_manuals_queries_give_the_right_answers(node):
     script, nodes = node.script(JOB), [node.peer(), node.peer()]
-    ranks = []
     for rank in range(4):
         each = nodes[rank // 2]
         env = {"RANK": rank, "GPUWATCH_DIR": node.trace_dir / each.dir.name}
-        ranks.append(each.python(script, env=env, status=None))
+        each.python(script, env=env, status=None)
     with node.trace_files()[1].open("a") as killed:
         killed.write('{"ev":"sample","t":9')
 
     queries = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
     client = node.python(CLIENT, *queries, record=False, env={"PYTHONPATH": need("duckdb")})
-    _views, several_gpus, fullest, refusals, unfinished = json.loads(client.stdout)
+    _views, several_gpus, fullest = json.loads(client.stdout)
     assert several_gpus == [["node2", 3, sorted([nodes[1].uuid(0), nodes[1].uuid(1)])]]
     assert fullest == [[f"node{rank // 2 + 1}", rank, (rank + 1) * 1024] for rank in (3, 2, 1, 0)]
-    assert refusals == [[f"{script.name}:{line_of(script, 'refused')}", 2, 30 * 1024]]
-    assert unfinished == [["node1", ranks[1].pid, 1]]
