@@ -2,7 +2,7 @@
 #
 #     docker build -f deploy/Dockerfile --build-arg GPUWATCH_REF=$(git rev-parse HEAD) -t train .
 
-ARG BASE=pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
+ARG BASE=pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime
 
 FROM rust:1.94.0-bookworm AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv
@@ -18,6 +18,8 @@ COPY --from=build /opt/gpuwatch /opt/gpuwatch
 ENV PATH=/opt/gpuwatch/bin:$PATH
 ENV LD_PRELOAD=/opt/gpuwatch/lib/libgpuwatch.so
 ENV GPUWATCH_DIR=/trace
-ENV GPUWATCH_ARGUMENTS=safe
+# Apptainer reads this at each start. Its images are read-only, so unless a folder is bound at
+# /trace, the traces go to trace/ in the job's own directory.
+RUN mkdir -p /.singularity.d/env && echo 'if [ "$GPUWATCH_DIR" = /trace ] && ! grep -q " /trace " /proc/self/mountinfo; then export GPUWATCH_DIR=trace; fi' >/.singularity.d/env/91-gpuwatch.sh
 # The build stops here if the library does not load in this image. It needs no GPU.
 RUN mkdir -m 1777 /trace && gpuwatch doctor

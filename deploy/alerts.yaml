@@ -10,6 +10,13 @@ groups:
           summary: "Run {{ $labels.run }} gains GPU memory at every step"
           description: "gpuwatch-report --run {{ $labels.run }} names the line, and gpuwatch census the variable."
 
+      - alert: HostMemoryLeak
+        expr: gpuwatch_findings{id="host-growth", severity="warning"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} gains memory on the host at every step"
+
       - alert: GpuOutOfMemory
         expr: gpuwatch_findings{id=~"out-of-memory|context-failed", severity="error"} > 0
         labels:

@@ -19,8 +19,9 @@ spec:
         - name: prune
           image: train
           command: [gpuwatch, prune, /trace, --older-than, 30d]
-          volumeMounts: &trace
-            - name: trace
+          volumeMounts:
+            - &trace
+              name: trace
               mountPath: /trace
               subPath: train
         - name: export
@@ -30,7 +31,7 @@ spec:
           ports:
             - name: metrics
               containerPort: 9841
-          volumeMounts: *trace
+          volumeMounts: [*trace]
       containers:
         - name: train
           image: train
@@ -38,11 +39,16 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 4
-          env:
-            - name: GPUWATCH_ARGUMENTS
-              value: safe
-          volumeMounts: *trace
+          volumeMounts:
+            - *trace
+            - name: shm
+              mountPath: /dev/shm
       volumes:
         - name: trace
           persistentVolumeClaim:
             claimName: gpuwatch-traces
+        # NCCL and the loaders' workers need more than a container's 64 MiB.
+        - name: shm
+          emptyDir:
+            medium: Memory
+            sizeLimit: 16Gi

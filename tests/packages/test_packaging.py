@@ -228,12 +228,15 @@ def test_no_crate_needs_a_newer_rust_than_the_workspace_declares():
 def test_the_slurm_recipe_records_reports_and_keeps_the_jobs_status(node):
     stand_ins = {
         "scontrol": "printf 'first\\nsecond\\n'",
-        "srun": 'test -z "$LD_PRELOAD" && exec "$@"',
+        "srun": 'test -z "$LD_PRELOAD" && test "$1" = --cpus-per-task=32 && shift && exec "$@"',
         "torchrun": f'echo "$@" >arguments; "{sys.executable}" -c "{JOB}"; exit 3',
     }
     for name, text in stand_ins.items():
         node.write(f"bin/{name}", f"#!/bin/sh\n{text}\n").chmod(0o755)
     env = {"SLURM_JOB_ID": 77, "SLURM_NNODES": 2, "PATH": f"{node.dir}/bin:{RELEASE}:/usr/bin:/bin"}
+    asked = dict(re.findall(r"#SBATCH --(\S+)=(\S+)", (ROOT / "deploy/slurm.sbatch").read_text()))
+    assert "mem" in asked
+    env["SLURM_CPUS_PER_TASK"] = asked["cpus-per-task"]
 
     job = node.run(
         "bash", ROOT / "deploy/slurm.sbatch", "train.py", env=env, record=False, status=3
@@ -242,6 +245,18 @@ def test_the_slurm_recipe_records_reports_and_keeps_the_jobs_status(node):
     assert (node.dir / "arguments").read_text().endswith("first:29400 train.py\n")
     assert [path.parent.name for path in node.trace_files()] == ["77"]
     assert "3 MiB" in job.stdout
+
+
+@pytest.mark.parametrize(
+    ("given", "mounted", "used"),
+    [("/trace", "/data", "trace"), ("/trace", "/trace", "/trace"), ("/data", "/data", "/data")],
+)
+def test_under_apptainer_the_image_records_where_it_can_write(node, given, mounted, used):
+    [script] = re.findall(r"echo '(.*)' >/.singularity.d", (ROOT / "deploy/Dockerfile").read_text())
+    mounts = node.write("mountinfo", f"36 35 98:0 /home/x {mounted} rw - ext4 /dev/sda rw\n")
+    script = script.replace("/proc/self/mountinfo", str(mounts)) + "; printenv GPUWATCH_DIR"
+
+    assert node.run("sh", "-ec", script, env={"GPUWATCH_DIR": given}).stdout == f"{used}\n"
 
 
 def test_no_page_installs_the_unrelated_project_from_pypi():
