@@ -15,6 +15,11 @@ pub fn depends_on_data(operator: &'static str) {
     note("depends-on-data", operator);
 }
 
+/// The log of PyTorch's requests could not be written.
+pub fn lost_requests() {
+    note("lost", "requests");
+}
+
 fn note(sort: &str, name: &'static str) {
     static MADE: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let is_new = MADE.try_lock().map_or(true, |mut made| made.insert(name));

@@ -11,7 +11,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[3]
 ARCHITECTURES = ("x86_64", "aarch64")
-SIMULATED = ("driver", "nvml", "runtime", "cublas", "cublaslt", "cudnn", "nccl")
+SIMULATED = ("driver", "nvml", "runtime", "cublas", "cublaslt", "cudnn", "nccl", "tensors")
 PACKAGES = ["--package=gpuwatch-preload", "--package=gpuwatch-report"]
 PACKAGES += [f"--package=sim-{part}" for part in ("core", *SIMULATED)]
 # What `gpuwatch fit` needs, as it is built and as it is shipped. Under these names, and in a folder
