@@ -74,7 +74,7 @@ pub use frameworks::python::is_spawned;
 pub use input::*;
 pub use job::numbered_id;
 pub use memory::breakdown::{Contents, Ledger, LedgerRow, RowKind};
-pub use memory::census::{Census, ModuleUse, NamedHolder, Roles};
+pub use memory::census::{Census, ModuleUse, NamedHolder, Request, Roles, TensorGroup, TensorKind};
 pub use memory::fits::{fits, margin};
 pub use memory::holders::Holder;
 pub use model::*;

@@ -139,6 +139,23 @@ pub fn command(arguments: &[String], most: usize) -> String {
     shorten(&line.split_whitespace().collect::<Vec<_>>().join(" "), most)
 }
 
+/// A word as a shell takes it.
+pub(crate) fn quoted(word: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "/._-=:,+@%".contains(c);
+    match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.to_owned(),
+        false => format!("'{}'", word.replace('\'', "'\\''")),
+    }
+}
+
+/// A factor, such as "10" or "2.5".
+pub(crate) fn times(factor: f64) -> String {
+    match factor >= 9.5 || (factor - factor.round()).abs() < 0.05 {
+        true => format!("{factor:.0}"),
+        false => format!("{factor:.1}"),
+    }
+}
+
 /// `text` in at most `most` characters.
 pub fn shorten(text: &str, most: usize) -> String {
     if text.chars().count() <= most {

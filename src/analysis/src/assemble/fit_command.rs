@@ -1,6 +1,6 @@
 //! The `gpuwatch fit` line that would settle a remedy which the traces cannot vouch for.
 
-use crate::words::{GIB, MIB};
+use crate::words::{GIB, MIB, quoted};
 use crate::{Card, FindingId, Launcher, Report, Severity};
 
 /// The causes that a run on simulated GPUs would show again.
@@ -9,14 +9,6 @@ const OWN_CAUSES: [&str; 7] = [
     "working-set", "larger-input", "fragmentation", "retained-activations", "checkpoint-load",
     "stale-reference", "too-large",
 ];
-
-fn quoted(word: &str) -> String {
-    let is_plain = |c: char| c.is_alphanumeric() || "/._-=:,+@%".contains(c);
-    match !word.is_empty() && word.chars().all(is_plain) {
-        true => word.to_owned(),
-        false => format!("'{}'", word.replace('\'', "'\\''")),
-    }
-}
 
 /// The job's command, if all of it was recorded and one machine can start it.
 fn command(report: &Report) -> Option<String> {

@@ -10,7 +10,7 @@ use crate::job::{ProcId, Scope};
 use crate::memory::holders::Line;
 use crate::remedies::blame::Culprit;
 use crate::remedies::{Advice, Remedy};
-use crate::{Ledger, NamedHolder, Severity, Site, Stack};
+use crate::{Ledger, NamedHolder, Request, Severity, Site, Stack, TensorGroup};
 
 output! {
     /// One mistake on one GPU.
@@ -35,6 +35,10 @@ output! {
         pub culprit_site: Option<Site>,
         /// For `out-of-memory` and `memory-growth`: what keeps the memory, if a census shows it.
         pub holder: Option<NamedHolder>,
+        /// For `out-of-memory`: the tensor that was refused, if it was recorded.
+        pub request: Option<Request>,
+        /// For `out-of-memory`: the like tensors that take the most, the request included.
+        pub dominant: Option<TensorGroup>,
         /// What happened, in one sentence.
         pub summary: String,
         /// What to change. If there is code to paste, it comes after the first line.
@@ -98,7 +102,7 @@ words! {
     pub enum Label {
         Cost = "cost", Why = "why", From = "from", Also = "also", Note = "note", Seen = "seen",
         Held = "held", Then = "then", Next = "next", Last = "last", When = "when", Who = "who",
-        Size = "size", Host = "host", Doing = "in", Need = "need",
+        Size = "size", Host = "host", Doing = "in", Need = "need", What = "what",
     }
 }
 

@@ -5,16 +5,13 @@ use gpuwatch_trace::Kind;
 use super::prelude::*;
 use crate::Trace;
 use crate::fold::Usage;
-use crate::memory::growth::{self, Growing, Growth, Shape};
+use crate::memory::growth::{self, Growing, Growth, LEAST_GAIN, Shape};
 use crate::memory::holders::is_segment;
 use crate::memory::{census, refusals};
 use crate::remedies::code::uses_torch;
 use crate::remedies::growth::{advice, gain, span};
 use crate::remedies::holder;
-use crate::words::{MIB, duration};
-
-/// A smaller gain, such as a list of losses, is not worth a warning.
-const LEAST_GAIN: u64 = 16 * MIB;
+use crate::words::duration;
 
 pub(super) struct Leak<'a> {
     pub id: ProcId,
@@ -158,7 +155,14 @@ fn room(scope: Scope, leak: &Leak) -> Option<u64> {
         .iter()
         .filter(|growth| growth.key.0 == Kind::Imported);
     let taken = u64::max(held.sum(), imports.map(|growth| growth.gained).sum());
-    Some(gpu.device.total_bytes?.saturating_sub(taken))
+    let room = gpu.device.total_bytes?.saturating_sub(taken);
+    match gpu.device.memory {
+        gpuwatch_trace::GpuMemory::Shared => {
+            let host = scope[leak.id].trace.host.at_last_level.as_ref()?;
+            Some(room.min(host.memory_available_bytes?))
+        }
+        _ => Some(room),
+    }
 }
 
 pub(super) fn describe(scope: Scope, hits: &[&Leak], subject: &Subject, finding: &mut Finding) {

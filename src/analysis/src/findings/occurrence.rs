@@ -80,6 +80,8 @@ impl Subject {
             site: None,
             culprit_site: None,
             holder: None,
+            request: None,
+            dominant: None,
             summary: String::new(),
             fix: Remedy::default(),
             remedies: Vec::new(),

@@ -1,6 +1,6 @@
 //! Variables inside frameworks that pile up tensors, and the setting that stops each.
 
-use gpuwatch_trace::CodeLine;
+use gpuwatch_trace::CensusHolder;
 
 pub(crate) struct Store {
     pub why: &'static str,
@@ -8,10 +8,11 @@ pub(crate) struct Store {
     pub code: &'static str,
 }
 
-/// The end of a file's path, and a function in it.
-const STORES: &[(&str, &str, Store)] = &[(
+/// The end of a file's path, a function in it, and its variable.
+const STORES: &[(&str, &str, &str, Store)] = &[(
     "transformers/trainer.py",
     "evaluation_loop",
+    "all_preds",
     Store {
         why: "the evaluation's logits pile up on the GPU until its end, for compute_metrics",
         fix: "reduce them with the Trainer's preprocess_logits_for_metrics, or have them moved to the CPU as they come",
@@ -19,9 +20,10 @@ const STORES: &[(&str, &str, Store)] = &[(
     },
 )];
 
-pub(crate) fn store_in(function: &CodeLine) -> Option<&'static Store> {
-    let mut all = STORES.iter();
-    let found =
-        all.find(|(file, name, _)| function.file.ends_with(file) && function.function == *name);
-    found.map(|(_, _, store)| store)
+pub(crate) fn store(holder: &CensusHolder) -> Option<&'static Store> {
+    let (place, variable) = holder.package.as_ref().zip(holder.path.first())?;
+    let found = STORES.iter().find(|&&(file, function, name, _)| {
+        place.file.ends_with(file) && place.function == function && variable == name
+    });
+    found.map(|row| &row.3)
 }

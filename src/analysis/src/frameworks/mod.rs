@@ -1,12 +1,14 @@
 //! What is known of other people's software, as tables. No other module matches on a path, a
 //! function's name or a library's.
 
+pub(crate) mod allocators;
 pub(crate) mod cards;
 pub(crate) mod driver;
 mod generated;
 pub(crate) mod holders;
 pub(crate) mod launchers;
 pub(crate) mod libraries;
+pub(crate) mod machines;
 pub(crate) mod python;
 pub(crate) mod pytorch;
 mod signs;

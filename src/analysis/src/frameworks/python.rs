@@ -66,3 +66,8 @@ pub(crate) fn owner(file: &str, signs: &[Sign]) -> Owner {
 
 /// The exception that Ctrl-C raises. If nothing catches it, Python ends itself by that signal.
 pub(crate) const INTERRUPT: &str = "KeyboardInterrupt";
+
+/// Whether a native function is the interpreter's loop.
+pub(crate) fn evaluates(symbol: &str) -> bool {
+    symbol.starts_with("_PyEval")
+}

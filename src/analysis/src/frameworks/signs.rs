@@ -12,6 +12,9 @@ pub(crate) enum Sign {
     Subprocess,
     Torch,
     Lightning,
+    /// Its `Trainer`, and not Fabric.
+    LightningTrainer,
+    DeepSpeed,
     /// Hugging Face's `Trainer`.
     Trainer,
     /// The phases that a framework's own functions show.
@@ -21,6 +24,14 @@ pub(crate) enum Sign {
     /// Activation checkpointing.
     Checkpoint,
     Sharding,
+    /// A loss over classes.
+    ClassLoss,
+    /// A framework's own attention. Each of the next three says which.
+    Attention,
+    FlexAttention,
+    EagerAttention,
+    MultiheadAttention,
+    KeyValueCache,
     Inductor,
     /// A loader of checkpoints or pickles, known by its package.
     Loader,
@@ -125,6 +136,12 @@ pub(crate) fn python_signs(file: &str, name: &str) -> Vec<Sign> {
         AdamForEach: name starts_with ["_multi_tensor_adam"];
         Checkpoint: file ends_with ["torch/utils/checkpoint.py", "checkpoint_activation.py"];
         Sharding: file contains ["torch/distributed/fsdp/", "/deepspeed/runtime/zero/"];
+        ClassLoss: file ends_with ["torch/nn/functional.py"], name eq ["cross_entropy", "nll_loss"];
+        FlexAttention: file ends_with ["_higher_order_ops/flex_attention.py"];
+        MultiheadAttention: name eq ["multi_head_attention_forward"];
+        EagerAttention: name eq ["eager_attention_forward"];
+        Attention: name eq ["multi_head_attention_forward", "eager_attention_forward"];
+        Attention: file ends_with ["_higher_order_ops/flex_attention.py"];
         EmptyCache: name eq ["empty_cache"];
         Inductor: file contains ["_inductor/"];
         GraphWarmUp: file ends_with ["_inductor/cudagraph_trees.py"];
@@ -157,6 +174,9 @@ pub(crate) fn python_signs(file: &str, name: &str) -> Vec<Sign> {
         FromPretrained: name eq ["from_pretrained"];
         Lightning: file contains ["/pytorch_lightning/"];
         Lightning: file contains ["/lightning/pytorch/", "/lightning/fabric/"];
+        LightningTrainer: file contains ["/pytorch_lightning/", "/lightning/pytorch/"];
+        DeepSpeed: file contains ["/deepspeed/runtime/"];
+        KeyValueCache: file ends_with ["transformers/cache_utils.py"];
         Trainer: file ends_with ["transformers/trainer.py", "transformers/trainer_seq2seq.py"];
         TrainingStep: file contains FRAMEWORK_FOLDERS, name eq ["training_step"];
         Evaluation: file contains FRAMEWORK_FOLDERS,

@@ -2,7 +2,7 @@
 
 use super::Sign;
 
-/// Code for the user to paste. `{}` stands for a number or a module's name.
+/// Code for the user to paste. `{}` stands for a number or a name, and `...` for what is there.
 pub(crate) struct Settings {
     /// The frames that show the framework to be running; none for plain PyTorch.
     pub sign: Option<Sign>,
@@ -10,12 +10,18 @@ pub(crate) struct Settings {
     pub evaluation_batch: Option<&'static str>,
     /// The name of the setting that accumulates gradients.
     pub accumulation: Option<&'static str>,
-    pub checkpointing: &'static str,
-    pub mixed_precision: &'static str,
-    pub fused_optimizer: &'static str,
+    /// Its own switch, where `{}` is `activation` or, in older versions, `gradient`.
+    pub checkpointing: Option<&'static str>,
+    /// In bfloat16, and in float16 for a card that lacks that.
+    pub mixed_precision: [&'static str; 2],
+    /// Whether that takes care of scaling a float16 loss.
+    pub scales_loss: bool,
+    /// An optimizer's step without a copy of all the weights, and whether that is a fused one.
+    pub lean_step: (&'static str, bool),
     pub smaller_optimizer: &'static str,
     /// The state of that optimizer, in copies of the weights.
     pub smaller_state: u64,
+    /// Completes "shard …, ". Its forms differ between versions and models, so it is no code.
     pub sharding: &'static str,
 }
 
@@ -24,40 +30,86 @@ const PYTORCH: Settings = Settings {
     batch: None,
     evaluation_batch: None,
     accumulation: None,
-    checkpointing: "from functools import partial\nfrom torch.utils.checkpoint import checkpoint\n\
-        for block in {}:\n    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
-    mixed_precision: "with torch.autocast(\"cuda\", torch.bfloat16):",
-    fused_optimizer: "torch.optim.{}(..., fused=True)",
+    checkpointing: None,
+    mixed_precision: [
+        "with torch.autocast(\"cuda\", torch.bfloat16):",
+        "with torch.autocast(\"cuda\", torch.float16):",
+    ],
+    scales_loss: false,
+    lean_step: ("torch.optim.{}(..., fused=True)", true),
     smaller_optimizer: "torch.optim.SGD(..., momentum=0.9)",
     smaller_state: 1,
-    sharding: "torch.distributed.fsdp.fully_shard(...)  # each block, then the model",
+    sharding: "with FSDP on each block and then on the model",
 };
 
 /// The first whose sign shows is the job's.
-pub(crate) const FRAMEWORKS: [Settings; 3] = [
+const FRAMEWORKS: [Settings; 4] = [
     Settings {
         sign: Some(Sign::Trainer),
         batch: Some("TrainingArguments(..., per_device_train_batch_size={})"),
         evaluation_batch: Some("TrainingArguments(..., per_device_eval_batch_size={})"),
         accumulation: Some("gradient_accumulation_steps"),
-        checkpointing: "TrainingArguments(..., gradient_checkpointing=True)",
-        mixed_precision: "TrainingArguments(..., bf16=True)",
-        fused_optimizer: "TrainingArguments(..., optim=\"adamw_torch_fused\")",
+        checkpointing: Some("TrainingArguments(..., {}_checkpointing=True)"),
+        mixed_precision: [
+            "TrainingArguments(..., bf16=True)",
+            "TrainingArguments(..., fp16=True)",
+        ],
+        scales_loss: true,
+        lean_step: ("TrainingArguments(..., optim=\"adamw_torch_fused\")", true),
         smaller_optimizer: "TrainingArguments(..., optim=\"adafactor\")",
         smaller_state: 0,
-        sharding: "TrainingArguments(..., fsdp=\"full_shard auto_wrap\")",
+        sharding: "with the fsdp setting of TrainingArguments",
     },
     Settings {
-        sign: Some(Sign::Lightning),
+        sign: Some(Sign::LightningTrainer),
         batch: Some("DataLoader(..., batch_size={})"),
         evaluation_batch: Some("DataLoader(..., batch_size={})"),
         accumulation: Some("accumulate_grad_batches"),
-        mixed_precision: "Trainer(..., precision=\"bf16-mixed\")",
-        sharding: "Trainer(..., strategy=\"fsdp\")",
+        mixed_precision: [
+            "Trainer(..., precision=\"bf16-mixed\")",
+            "Trainer(..., precision=\"16-mixed\")",
+        ],
+        scales_loss: true,
+        // Under mixed precision it raises an error as it clips a fused optimizer's gradients.
+        lean_step: ("torch.optim.{}(..., foreach=False)", false),
+        sharding: LIGHTNING_SHARDING,
         ..PYTORCH
     },
-    PYTORCH,
+    Settings {
+        sign: Some(Sign::Lightning),
+        mixed_precision: [
+            "Fabric(..., precision=\"bf16-mixed\")",
+            "Fabric(..., precision=\"16-mixed\")",
+        ],
+        scales_loss: true,
+        sharding: LIGHTNING_SHARDING,
+        ..PYTORCH
+    },
+    Settings {
+        sign: Some(Sign::DeepSpeed),
+        accumulation: Some("gradient_accumulation_steps"),
+        sharding: "with stage 3 of DeepSpeed's ZeRO",
+        ..PYTORCH
+    },
 ];
+
+/// Without a policy the whole model is one unit, which each step gathers at once.
+const LIGHTNING_SHARDING: &str =
+    "with an FSDPStrategy whose auto_wrap_policy has the blocks' class";
+
+/// Checkpointing for any list of modules, whose name is `{}`.
+pub(crate) const CHECKPOINT_BLOCKS: &str = "from functools import partial\n\
+    from torch.utils.checkpoint import checkpoint\nfor block in {}:\n    \
+    block.forward = partial(checkpoint, block.forward, use_reentrant=False)";
+
+/// The first compute capability with bfloat16: Ampere's.
+pub(crate) const FIRST_WITH_BFLOAT16: u32 = 80;
+
+/// Those of the framework that `runs`.
+pub(crate) fn settings(runs: impl Fn(Sign) -> bool) -> &'static Settings {
+    let found = FRAMEWORKS.iter().find(|one| one.sign.is_some_and(&runs));
+    found.unwrap_or(&PYTORCH)
+}
 
 /// The copies of the weights that an optimizer's state is sure to take, by its class's name.
 pub(crate) fn state_copies(optimizer: &str) -> u64 {

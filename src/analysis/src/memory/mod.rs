@@ -1,7 +1,10 @@
 //! Who holds a process's memory, what grows, and how a GPU was divided at a refusal.
 
+mod births;
 pub(crate) mod breakdown;
+mod caps;
 pub(crate) mod census;
+pub(crate) mod evidence;
 pub(crate) mod fits;
 pub(crate) mod forward_pass;
 pub(crate) mod growth;

@@ -6,8 +6,10 @@
 use gpuwatch_trace::{CensusOptimizer, Stage};
 
 use super::breakdown::Breakdown;
+use super::fits::{fits, margin};
 use super::step::{Phase, Step};
 use crate::Trace;
+use crate::fold::Refused;
 use crate::frameworks::Sign;
 use crate::frameworks::training::state_copies;
 
@@ -32,6 +34,10 @@ pub(crate) struct Need {
     pub temporaries: u64,
     /// Whether a whole forward pass has been seen, in this step or in one that fitted.
     pub whole: bool,
+    /// Whether it will need more than was seen, as when something grows.
+    pub grows: bool,
+    /// The share of `scaled` that is casts of weights, and so the same for any batch.
+    pub casts: f64,
 }
 
 /// The optimizer that a step is for. That of a model's first step has yet to make its state.
@@ -58,13 +64,19 @@ pub(crate) fn yet_to_come(breakdown: &Breakdown, step: &Step) -> u64 {
 }
 
 impl Need {
-    pub fn of(trace: &Trace, step: &Step, breakdown: &Breakdown) -> Option<Self> {
+    pub fn of(
+        trace: &Trace,
+        refused: &Refused,
+        step: &Step,
+        breakdown: &Breakdown,
+    ) -> Option<Self> {
         let (size, stage) = (step.size?, step.stage()?);
         let census = breakdown.ledger.census.as_ref();
         let trains = step.phase == Some(Phase::Training);
         // The backward pass of the largest tensor holds its gradient, and that of its input.
         let with_backward = |forward: u64, largest: u64| forward + 2 * largest * u64::from(trains);
         let is_alike = |fitted: &super::step::Fitted| fitted.size.trained == trains;
+        let in_loss = (trace.stack(refused.record.site)).is_some_and(|it| it.has(Sign::ClassLoss));
         let mut last_layer = 0;
         let (scaled, whole) = match (step.fitted.filter(is_alike), stage) {
             (Some(fitted), _) => {
@@ -73,6 +85,10 @@ impl Need {
                     (before.min(fitted.size.peak) as f64 * fitted.times.min(1e4)) as u64,
                     true,
                 )
+            }
+            // The loss is the end of the forward pass.
+            (_, Stage::Forward | Stage::Other) if trains && in_loss => {
+                (with_backward(size.forward, size.largest), true)
             }
             (_, Stage::Forward) => {
                 let widths = census.and_then(|census| Some(&census.forward.as_ref()?.widths));
@@ -127,6 +143,9 @@ impl Need {
             settled: fixed + trained * u64::from(trains && !has_gradients),
             temporaries: trained * u64::from(trains && trace.has(Sign::AdamForEach)),
             whole,
+            grows: false,
+            casts: (census.map_or(0, |it| it.cast_bytes) as f64 / size.forward.max(1) as f64)
+                .min(1.0),
         })
     }
 
@@ -152,17 +171,21 @@ impl Need {
         }
     }
 
-    /// Whether the estimate leaves a margin for its own error and for the allocator's gaps.
+    /// Whether the estimate fits, with so many bytes more.
     pub fn leaves_margin(&self, beyond: u64) -> bool {
-        self.estimate() + beyond <= self.room - self.room / 14
+        fits(self.estimate() + beyond, self.room) == Some(true)
     }
 
     /// `None` if the trace cannot tell.
     pub fn fits(&self) -> Option<bool> {
-        if self.least() > self.room || self.whole && self.estimate() > self.room + self.room / 20 {
-            return Some(false);
-        }
-        (self.whole && self.leaves_margin(0)).then_some(true)
+        fits(self.figure(), self.room).filter(|&fits| !fits || self.whole && !self.grows)
+    }
+
+    /// How much more room it needs.
+    pub fn lack(&self) -> u64 {
+        (self.figure() + margin(self.room))
+            .saturating_sub(self.room)
+            .max(margin(self.room))
     }
 
     /// Without some of what is there throughout.
@@ -180,8 +203,26 @@ impl Need {
         Self { room, ..self }
     }
 
-    /// With what follows the batch multiplied.
-    pub fn scaled_by(self, factor: f64) -> Self {
+    /// With a batch that is this share of its size.
+    pub fn scaled_by(self, share: f64) -> Self {
+        self.times(self.casts + (1.0 - self.casts) * share)
+    }
+
+    /// Without some of the step's own tensors.
+    pub fn less_scaled(self, bytes: u64) -> Self {
+        Self {
+            scaled: self.scaled.saturating_sub(bytes),
+            scaled_seen: self.scaled_seen.saturating_sub(bytes),
+            ..self
+        }
+    }
+
+    /// The same, where the rest of the pass would have had as large a share of them.
+    pub fn without_share(self, bytes: u64) -> Self {
+        self.times(1.0 - bytes as f64 / self.scaled_seen.max(1) as f64)
+    }
+
+    fn times(self, factor: f64) -> Self {
         let scale = |bytes: u64| (bytes as f64 * factor.clamp(0.0, 1.0)) as u64;
         Self {
             scaled: scale(self.scaled),

@@ -1,6 +1,8 @@
 //! Refusals: which one stands for a process, what it asked for, and whether the process got past
 //! it.
 
+use std::sync::Arc;
+
 use gpuwatch_trace::{Kind, Stage, Steps};
 
 use super::holders::is_segment;
@@ -9,7 +11,7 @@ use crate::frameworks::driver;
 use crate::frameworks::libraries::PYTORCH;
 use crate::job::Traced;
 use crate::words::{SECOND, bytes};
-use crate::{End, Trace};
+use crate::{End, Stack, Trace};
 
 /// More allocations and launches than a few last words take.
 const SOME_WORK: u64 = 32;
@@ -143,6 +145,13 @@ pub(crate) fn principal<'a>(proc: &Traced, usage: &'a Usage) -> Option<(&'a Refu
     let judged = all.filter_map(|refused| Some((refused, outcome(proc, usage, refused)?)));
     judged
         .max_by_key(|(refused, outcome)| (!outcome.got_past(), refused.record.kind == Kind::Tensor))
+}
+
+/// The refusal's stack or, on a thread that runs only packages or generated code, the main thread's.
+pub(crate) fn users_stack<'a>(trace: &'a Trace, refused: &Refused) -> Option<&'a Arc<Stack>> {
+    let owner = |stack: &&Arc<Stack>| stack.python.iter().map(|frame| frame.owner).min();
+    let sites = [refused.record.site, refused.record.main_site].into_iter();
+    (sites.filter_map(|site| trace.stack(site))).min_by_key(|it| owner(it).unwrap_or_default())
 }
 
 /// Whether a refusal is of one chunk of an expandable segment, and so not of the whole request.

@@ -16,13 +16,7 @@ pub(crate) fn source(site: Option<&Site>) -> Option<&str> {
 }
 
 pub(crate) fn uses_torch(proc: &Proc) -> bool {
-    let trace = proc.trace;
-    trace
-        .used()
-        .any(|(_, usage)| usage.totals.tensors.is_some())
-        || trace
-            .stacks()
-            .any(|stack| stack.grad.is_some() || stack.has(Sign::Torch))
+    proc.trace.uses_torch()
 }
 
 /// Python for the number of the GPU that the launcher means for a rank.

@@ -68,8 +68,9 @@ pub(crate) fn advice(growth: &Growth, keeper: Option<&NamedHolder>, ran_out: boo
         Shape::Training if grad => Advice::new(
             "something keeps these tensors from every step: a list, a cache, or a \
              running total of a loss, which holds each step's whole graph",
-            "keep only numbers, or detached copies on the CPU, from step to step, as in",
-            Some("total += loss.item()  # or loss.detach().cpu()".into()),
+            "keep only numbers, or detached copies on the CPU, from step to step: .item() or \
+             .detach().cpu()",
+            None,
         ),
         Shape::Inference if grad => Advice::new(
             "something keeps these tensors from every step; gradients are on, so a \

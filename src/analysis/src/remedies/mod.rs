@@ -4,8 +4,9 @@ pub(crate) mod blame;
 pub(crate) mod code;
 pub(crate) mod growth;
 pub(crate) mod holder;
+pub(crate) mod plan;
 pub(crate) mod rewrite;
-pub(crate) mod step;
+pub(crate) mod settings;
 pub(crate) mod stray;
 
 use std::fmt;
@@ -60,6 +61,12 @@ impl Remedy {
         Self { id, ..self }
     }
 
+    /// Its saving is only a lower bound.
+    pub(crate) fn at_least(self) -> Self {
+        let at_least = true;
+        Self { at_least, ..self }
+    }
+
     /// With what a step needs before and after it.
     pub(crate) fn weighed(self, before: &Need, after: &Need) -> Self {
         Self {
@@ -101,6 +108,7 @@ impl fmt::Display for Remedy {
 }
 
 /// A reason, and its remedy.
+#[derive(Default)]
 pub(crate) struct Advice {
     pub why: String,
     pub fix: Remedy,

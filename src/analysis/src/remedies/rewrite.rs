@@ -102,6 +102,83 @@ pub(crate) fn calls_more_than(line: &str, model: &str) -> bool {
     !(is_outermost && is_plain(value) && is_plain(&line[end..]) && !line[end..].contains(", "))
 }
 
+/// Whether a line is a statement by itself, and not a part of a longer one.
+pub(crate) fn is_whole(line: &str) -> bool {
+    !line.ends_with([':', ',', '\\'])
+        && arguments(&format!("{line})"), 0).is_some_and(|it| it.1 == line.len())
+}
+
+/// An expression's last name, and how many subscripts follow: `table` and 2 for `a.table[k][0]`.
+fn ending(expression: &str) -> (&str, usize) {
+    let (mut depth, mut count) = (0, 0);
+    let named = expression.trim_end().trim_end_matches(|character| {
+        match character {
+            ']' => depth += 1,
+            _ if depth == 0 => return false,
+            '[' => (depth, count) = (depth - 1, count + usize::from(depth == 1)),
+            _ => {}
+        }
+        true
+    });
+    let mut words = named.rsplit(|c: char| !c.is_alphanumeric() && c != '_');
+    (words.next().unwrap_or(named), count)
+}
+
+/// A line that appends a value to a list, adds it to a total, or puts it under a key.
+pub(crate) struct Store<'l> {
+    /// The last name in what it stores into, and how many subscripts below that the value lies.
+    pub target: &'l str,
+    pub depth: usize,
+    pub appends: bool,
+    before: &'l str,
+    value: &'l str,
+}
+
+impl<'l> Store<'l> {
+    /// `total` is the expression in `total = total + value`.
+    pub fn read(line: &'l str, total: &str) -> Option<Self> {
+        let sum = format!("{total} = {total} + ");
+        let mut marks = [".append(", " += ", sum.as_str(), "] = "].into_iter();
+        let end = marks.find_map(|mark| Some(line.find(mark)? + mark.len()))?;
+        let (before, rest) = line.split_at(end);
+        let (into, value, appends) = match before.strip_suffix(".append(") {
+            Some(list) => (list, rest.strip_suffix(')')?, true),
+            None => (before.split('=').next()?.trim_end_matches('+'), rest, false),
+        };
+        let (target, subscripts) = ending(into);
+        let depth = subscripts + usize::from(appends);
+        is_whole(line).then_some(Self {
+            target,
+            depth,
+            appends,
+            before,
+            value,
+        })
+    }
+
+    /// The line, with a method called on the value if that is one expression.
+    pub fn with_call(&self, call: &str) -> Option<String> {
+        let (before, value, after) = (self.before, self.value, if self.appends { ")" } else { "" });
+        // What lies outside any brackets says whether the call can simply be added.
+        let (mut depth, mut outside) = (0, String::new());
+        for character in value.chars() {
+            depth -= i32::from(")]}".contains(character));
+            outside.extend((depth == 0).then_some(character));
+            depth += i32::from("([{".contains(character));
+        }
+        let is_one = depth == 0 && value.starts_with(char::is_alphabetic) && !outside.contains(',');
+        let is_simple = (outside.chars()).all(|c| c.is_alphanumeric() || "_.()[]".contains(c));
+        let call = match value.ends_with(".cpu()") {
+            true => call.trim_end_matches(".cpu()"),
+            false => call,
+        };
+        is_one.then(|| match is_simple {
+            true => format!("{before}{value}{call}{after}"),
+            false => format!("{before}({value}){call}{after}"),
+        })
+    }
+}
+
 /// The line with each of `spellings` replaced, if it has any.
 pub(crate) fn replace(line: &str, spellings: &[(&str, &str)]) -> Option<String> {
     let line = code(line);

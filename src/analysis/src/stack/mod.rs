@@ -33,6 +33,9 @@ output! {
         pub(crate) owner: Owner,
         #[serde(skip)]
         pub(crate) signs: Vec<Sign>,
+        /// The PyTorch operator that it is the entry of.
+        #[serde(skip)]
+        pub(crate) operator: Option<String>,
     }
 
     /// The stack of one call.
@@ -81,16 +84,18 @@ output! {
 }
 
 impl Frame {
-    /// The same frame, demangled and with `signs` filled in. Generated code stays so.
+    /// The same frame, demangled and with `signs` filled in. The trace's word on its owner stands,
+    /// unless the path says more.
     pub(crate) fn with_signs(mut self) -> Self {
         self.function = self.function.map(demangle);
         self.signs = match &self.library {
             Some(library) => native_signs(library, self.function.as_deref().unwrap_or("")),
             None => python_signs(self.path(), self.name()),
         };
-        if self.owner != Owner::Generated {
-            self.owner = python::owner(self.path(), &self.signs);
-        }
+        self.owner = match (self.owner, python::owner(self.path(), &self.signs)) {
+            (Owner::Generated, _) | (Owner::Package, Owner::User) => self.owner,
+            (_, by_path) => by_path,
+        };
         self
     }
 
@@ -148,6 +153,13 @@ impl Stack {
     /// Whether any Python frame has that sign.
     pub(crate) fn has(&self, sign: Sign) -> bool {
         self.python.iter().any(|frame| frame.is(sign))
+    }
+
+    /// The operator that the innermost Python frame called.
+    pub(crate) fn operator(&self) -> Option<&str> {
+        let is_python = |frame: &Frame| frame.function.as_deref().is_some_and(python::evaluates);
+        let within = self.native.iter().take_while(|frame| !is_python(frame));
+        within.filter_map(|frame| frame.operator.as_deref()).last()
     }
 
     /// The library that asked the driver, such as `NCCL`.

@@ -59,6 +59,9 @@ impl Stack {
         let native = |sign| self.native.iter().any(|frame| frame.is(sign));
         let either = |sign| python(sign) || native(sign);
         let thread = self.thread.as_deref().unwrap_or("");
+        // A constructor may run a whole job, as those of Python's request handlers do.
+        let works = |frame: &Frame| frame.is(Sign::ModuleCall) || frame.is(Sign::Backward);
+        let builds = |it: &Arc<Frame>| it.is(Sign::Build) && it.owner != Owner::Interpreter;
         // A frame of `spawn_main` is not the user's `-c`.
         let spawned = self.has(Sign::Spawn);
         let owner = |frame: &Frame| match frame.owner {
@@ -80,7 +83,7 @@ impl Stack {
                 || self.python.is_empty() && native(Sign::Collective)
                 || self.main_thread && native(Sign::Communication),
             importing: python(Sign::Import),
-            building: python(Sign::Build),
+            building: own().take_while(|it| !works(it)).any(builds),
             loader_worker: thread == pytorch::LOADER_WORKER || python(Sign::LoaderWorker),
             backward: autograd
                 || thread.starts_with(pytorch::AUTOGRAD_THREAD)

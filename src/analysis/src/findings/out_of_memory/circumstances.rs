@@ -1,17 +1,81 @@
-//! What the job was doing at a refusal, how far short it fell, and what it did next.
+//! What is said of a refusal whatever its cause: what it was for, what the job was doing, how far
+//! short it fell, and what it did next.
 
-use gpuwatch_trace::Stage;
+use gpuwatch_trace::{Kind, Stage};
 
-use super::cause::Cause;
-use super::{OnGpu, Refusal};
+use super::{Cause, Refusal};
 use crate::findings::prelude::*;
 use crate::frameworks::Sign;
 use crate::frameworks::python::Owner;
+use crate::memory::census;
+use crate::memory::evidence::Evidence;
 use crate::memory::refusals::Outcome;
 use crate::words::file_name;
 
-pub(super) fn during(scope: Scope, case: &Refusal, on: &OnGpu, finding: &mut Finding) {
-    let (step, trace) = (&on.diagnosis.step, scope[case.id].trace);
+/// The tensor that was refused, and the largest group where the headline does not have it.
+pub(super) fn tensors(case: &Refusal, evidence: &Evidence, finding: &mut Finding) {
+    let request = evidence.request.as_ref().and_then(|it| it.sentence());
+    let is_told = case.cause() == Cause::WorkingSet && evidence.store().is_none();
+    let group = evidence
+        .main_group()
+        .filter(|group| !is_told && group.count > 1);
+    let group = group.map(|group| {
+        let kind = group.kind.map(|kind| format!(" ({})", kind.noun()));
+        format!(
+            "{group}{} take {}",
+            kind.unwrap_or_default(),
+            bytes(group.bytes)
+        )
+    });
+    let parts = Vec::from_iter(request.into_iter().chain(group));
+    if !parts.is_empty() {
+        finding.say(Label::What, parts.join("; "));
+    }
+}
+
+/// What could not be seen, where that may have changed the cause.
+pub(super) fn limits(case: &Refusal, evidence: &Evidence, finding: &mut Finding) {
+    let kind = case.refused.record.kind;
+    let is_about_tensors = matches!(
+        case.cause(),
+        Cause::WorkingSet
+            | Cause::MemoryCap
+            | Cause::Growth
+            | Cause::CheckpointLoad
+            | Cause::RetainedActivations
+            | Cause::Unknown
+    );
+    match evidence.census() {
+        _ if !is_about_tensors || !evidence.framework.has_tensors => {}
+        Some(census) if census.complete => {}
+        Some(_) => finding.say(
+            Label::Note,
+            "the census of its tensors is partial, so stale ones may have been missed",
+        ),
+        None => {
+            let reason = census::obstacle(evidence.trace, kind).unwrap_or(match kind {
+                Kind::Tensor => "no census of this refusal was recorded",
+                _ => "a census is taken only at PyTorch's own out-of-memory error",
+            });
+            let note = format!(
+                "gpuwatch could not look at what keeps the tensors, or whether any are stale, \
+                 because {reason}"
+            );
+            finding.say(Label::Note, note);
+        }
+    }
+    if let unmapped @ 1.. = evidence.breakdown.allocator.unmapped {
+        let note = format!(
+            "PyTorch also counts {} of tensors that hold none of the GPU, as their memory is \
+             unmapped or managed",
+            bytes(unmapped)
+        );
+        finding.say(Label::Note, note);
+    }
+}
+
+pub(super) fn during(case: &Refusal, evidence: &Evidence, finding: &mut Finding) {
+    let (step, trace) = (&evidence.step, evidence.trace);
     let mut parts = Vec::from_iter(step.phase.map(|phase| phase.to_string()));
     let stage = match step.stage() {
         Some(Stage::Forward) => Some("in the forward pass"),
@@ -50,10 +114,10 @@ pub(super) fn during(scope: Scope, case: &Refusal, on: &OnGpu, finding: &mut Fin
     }
 }
 
-pub(super) fn outcome(scope: Scope, case: &Refusal, on: &OnGpu, finding: &mut Finding) {
-    let (proc, diagnosis) = (&scope[case.id], &on.diagnosis);
-    let is_own = matches!(diagnosis.cause, Cause::WorkingSet | Cause::LargerInput);
-    let short = match diagnosis
+pub(super) fn outcome(scope: Scope, case: &Refusal, evidence: &Evidence, finding: &mut Finding) {
+    let proc = &scope[case.id];
+    let is_own = matches!(case.cause(), Cause::WorkingSet | Cause::LargerInput);
+    let short = match evidence
         .need
         .filter(|need| is_own && need.figure() > need.room)
     {
@@ -69,8 +133,8 @@ pub(super) fn outcome(scope: Scope, case: &Refusal, on: &OnGpu, finding: &mut Fi
                 "; no whole pass was seen, so it may need far more"
             },
         )),
-        None => diagnosis
-            .shortfall
+        None => evidence
+            .shortfall()
             .map(|least| format!("at least {} must be freed", bytes(least))),
     };
     short

@@ -1,26 +1,20 @@
 //! `out-of-memory`: a request was refused. Who held every byte then, and which of them to blame.
 
-mod cause;
-mod checkpoint;
+mod causes;
 mod circumstances;
-mod explain;
-mod remedies;
+mod claim;
 
-pub(super) use cause::Cause;
+pub(super) use causes::Cause;
 
 use std::cmp::Reverse;
 
-use gpuwatch_trace::{Kind, Ordinal, Through};
+use gpuwatch_trace::{Kind, Ordinal};
 
 use super::prelude::*;
 use crate::fold::{Refused, Usage};
-use crate::memory::breakdown::{self, Breakdown, Moment};
-use crate::memory::census;
-use crate::memory::forward_pass::predicts_with_gradients;
+use crate::memory::evidence::Evidence;
 use crate::memory::refusals::{self, Outcome};
-use crate::remedies::code::uses_torch;
-use crate::{Census, NamedHolder};
-use cause::Diagnosis;
+use causes::Verdict;
 
 /// A refusal that stands for those of one process on one GPU.
 pub(super) struct Refusal<'a> {
@@ -32,48 +26,17 @@ pub(super) struct Refusal<'a> {
     size: Option<u64>,
     stack: Option<&'a Arc<Stack>>,
     /// `None` outside any context, or if the driver would not name the GPU.
-    on: Option<OnGpu<'a>>,
-}
-
-struct OnGpu<'a> {
-    ordinal: Ordinal,
-    gpu: GpuId,
-    breakdown: Breakdown,
-    diagnosis: Diagnosis<'a>,
-    /// Whether the pass has gradients on and seems only to predict, in a job with no backward pass.
-    predicts: bool,
-}
-
-impl OnGpu<'_> {
-    fn census(&self) -> Option<&Census> {
-        self.breakdown.ledger.census.as_ref()
-    }
-
-    /// A variable of the user's that has most of the memory without a graph, or several models.
-    fn store(&self) -> Option<&NamedHolder> {
-        let own = self.diagnosis.own;
-        self.census()?.holders.iter().find(|holder| {
-            let is_large = match holder.record.models {
-                2.. => holder.name.contains('*') && holder.bytes > own / 5,
-                _ => holder.roles.activations + holder.roles.other > own / 2,
-            };
-            holder.is_lasting()
-                && holder.through == Through::Reference
-                && holder.function.is_none()
-                && is_large
-        })
-    }
+    evidence: Option<Evidence<'a>>,
+    verdict: Verdict,
 }
 
 impl Refusal<'_> {
     pub fn gpu(&self) -> Option<GpuId> {
-        self.on.as_ref().map(|on| on.gpu)
+        self.evidence.as_ref().map(|evidence| evidence.gpu)
     }
 
     pub fn cause(&self) -> Cause {
-        self.on
-            .as_ref()
-            .map_or(Cause::Unknown, |on| on.diagnosis.cause)
+        self.verdict.cause
     }
 }
 
@@ -81,23 +44,17 @@ impl<'a> Occurrence for Refusal<'a> {
     const CAUSES: &'static [&'static str] = Cause::WORDS;
 
     fn subject(&self, _: Scope) -> Subject {
-        let severity = if self.outcome.got_past() {
-            Severity::Note
-        } else {
-            Severity::Error
+        let severity = match self.outcome.got_past() {
+            true => Severity::Note,
+            false => Severity::Error,
         };
         Subject::new(severity, [self.id], self.gpu())
     }
 
     fn mistake(&self, _: Scope) -> impl Ord {
-        let alone = Some(self.id).filter(|_| self.on.is_none());
-        (
-            alone,
-            self.outcome.got_past(),
-            self.cause(),
-            line_of(self.stack),
-            self.size.is_some(),
-        )
+        let alone = Some(self.id).filter(|_| self.evidence.is_none());
+        let (got_past, line) = (self.outcome.got_past(), line_of(self.stack));
+        (alone, got_past, self.cause(), line, self.size.is_some())
     }
 
     /// Ranks that run out in one step do so at whichever line each has reached. The commonest
@@ -115,53 +72,16 @@ fn refusal<'a>(scope: Scope<'_, 'a>, id: ProcId, ordinal: Option<Ordinal>) -> Op
     let (proc, trace) = (&scope[id], scope[id].trace);
     let usage = ordinal.map_or(&trace.off_gpu, |ordinal| &trace.gpus[&ordinal]);
     let (refused, outcome) = refusals::principal(proc, usage)?;
-    let (record, size) = (&refused.record, refusals::size(trace, usage, refused));
-    let on = ordinal.map(|ordinal| {
-        let moment = Moment {
-            id,
-            ordinal,
-            t: record.t,
-            nvml: record.nvml.as_ref(),
-            refused: Some(refused),
-        };
-        let breakdown = breakdown::at(scope, &moment);
-        let forward = breakdown
-            .ledger
-            .census
-            .as_ref()
-            .and_then(|census| census.forward.as_ref());
-        let predicts = trace
-            .stack(record.site)
-            .is_some_and(|it| predicts_with_gradients(it, forward))
-            && usage.rows.iter().all(|(_, row)| row.backward_frees == 0);
-        OnGpu {
-            predicts,
-            ordinal,
-            gpu: proc.gpus[&ordinal],
-            diagnosis: cause::diagnose(scope, id, ordinal, refused, size, &breakdown),
-            breakdown,
-        }
-    });
-    // On a thread that runs only packages or generated code, the user's line is the main thread's.
-    let owner = |stack: &&Arc<Stack>| {
-        stack
-            .python
-            .iter()
-            .map(|frame| frame.owner)
-            .min()
-            .unwrap_or_default()
-    };
-    let stacks = [record.site, record.main_site]
-        .into_iter()
-        .filter_map(|site| trace.stack(site));
+    let evidence = ordinal.map(|ordinal| Evidence::gather(scope, id, ordinal, refused));
     Some(Refusal {
         id,
         outcome,
         usage,
         refused,
-        size,
-        stack: stacks.min_by_key(owner),
-        on,
+        size: refusals::size(trace, usage, refused),
+        stack: refusals::users_stack(trace, refused),
+        verdict: evidence.as_ref().map_or(Verdict::UNKNOWN, Verdict::of),
+        evidence,
     })
 }
 
@@ -175,35 +95,27 @@ pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Refusal<'a>> {
 }
 
 pub(super) fn describe(scope: Scope, hits: &[&Refusal], subject: &Subject, finding: &mut Finding) {
-    let (first, record) = (hits[0], &hits[0].refused.record);
-    let (proc, name) = (&scope[first.id], scope.name(first.id));
+    let (first, record, verdict) = (hits[0], &hits[0].refused.record, &hits[0].verdict);
+    let (trace, name) = (scope[first.id].trace, scope.name(first.id));
+    let (got_past, evidence) = (first.outcome.got_past(), first.evidence.as_ref());
     finding.locate(scope, first.id, first.stack, record.t);
-    finding.set_cause(first.cause().as_str());
+    finding.set_cause(verdict.cause.as_str());
     finding.bytes = first.size;
-    let got_past = first.outcome.got_past();
-    let diagnosed = first.on.as_ref().map(|on| &on.diagnosis);
     finding.facts(json!({
         "call": record.call,
         "got_past": got_past,
-        "phase": diagnosed.and_then(|it| it.step.phase),
-        "steps_fitted": diagnosed.and_then(|it| it.step.steps_fitted),
-        "shortfall_bytes": diagnosed.and_then(|it| it.shortfall),
-        "errors": proc.trace.steps.as_ref().map(|steps| steps.errors),
+        "phase": evidence.and_then(|it| it.step.phase),
+        "steps_fitted": evidence.and_then(|it| it.step.steps_fitted),
+        "shortfall_bytes": evidence.and_then(|it| it.shortfall()),
+        "errors": trace.steps.as_ref().map(|steps| steps.errors),
     }));
     let largest = hits.iter().map(|hit| hit.size).max().flatten();
     let mut request = refusals::describe(largest, &record.call);
-    let Some(
-        on @ OnGpu {
-            breakdown,
-            diagnosis,
-            ..
-        },
-    ) = &first.on
-    else {
+    let Some(evidence) = evidence else {
         finding.summary =
             format!("{name} was refused {request} on a GPU that the trace does not name");
-        let fix = "look at nvidia-smi while the job runs: without the \
-             GPU, the trace cannot say who held it";
+        let fix = "look at nvidia-smi while the job runs: without the GPU, the trace cannot say \
+                   who held it";
         return finding.advise(fix, None);
     };
     if hits.iter().any(|hit| hit.size != largest) {
@@ -212,83 +124,43 @@ pub(super) fn describe(scope: Scope, hits: &[&Refusal], subject: &Subject, findi
     let (who, place) = (subject.who(scope), subject.place(scope));
     let was = agree(subject.procs.len(), "was", "were each");
     let refused = format!("{who} {was} refused {request} on {place}");
-    let explanation = explain::explain(scope, first, on);
-    let headline = explanation.headline;
+    let share = verdict.bytes.unwrap_or(0);
+    let explanation = verdict.cause.explain(scope, evidence, share);
+    let (headline, advice) = (explanation.headline, explanation.advice);
     finding.summary = match (got_past, hits.len()) {
         (true, _) => format!("{refused}, and got past it"),
         (false, 1) => format!("{refused}: {headline}"),
         (false, _) => format!("{refused}; for {name}, {headline}"),
     };
-    circumstances::during(scope, first, on, finding);
+    circumstances::tensors(first, evidence, finding);
+    circumstances::during(first, evidence, finding);
     finding.blame(explanation.culprit);
     finding.held_by(explanation.holder);
-    finding.say(
-        Label::Why,
-        if got_past {
-            headline
-        } else {
-            explanation.advice.why
-        },
-    );
-    finding.remedies = remedies::ranked(scope, first, on, explanation.advice.fix);
-    for &(cause, share) in &diagnosis.contributing {
-        finding.say(Label::Also, explain::contribution(cause, share));
+    finding.say(Label::Why, if got_past { headline } else { advice.why });
+    finding.remedies = verdict.cause.mend(evidence, share, advice.fix);
+    for &(cause, share) in &verdict.contributing {
+        let how = cause.contribution().unwrap_or_default();
+        finding.say(Label::Also, format!("{} {how} ({cause})", bytes(share)));
     }
-    circumstances::outcome(scope, first, on, finding);
-    let is_about_tensors = matches!(
-        first.cause(),
-        Cause::WorkingSet
-            | Cause::MemoryCap
-            | Cause::Growth
-            | Cause::CheckpointLoad
-            | Cause::RetainedActivations
-            | Cause::Unknown
-    );
-    match on.census() {
-        _ if !is_about_tensors || !uses_torch(proc) => {}
-        Some(census) if census.complete => {}
-        Some(_) => finding.say(
-            Label::Note,
-            "the census of its tensors is partial, so stale ones may have been missed",
-        ),
-        None => {
-            let reason = census::obstacle(proc.trace, record.kind).unwrap_or(match record.kind {
-                Kind::Tensor => "no census of this refusal was recorded",
-                _ => "a census is taken only at PyTorch's own out-of-memory error",
-            });
-            let note = format!(
-                "gpuwatch could not look at what keeps the tensors, or whether any are stale, because {reason}"
-            );
-            finding.say(Label::Note, note);
-        }
-    }
-    if breakdown.allocator.unmapped > 0 {
-        let unmapped = bytes(breakdown.allocator.unmapped);
-        finding.say(
-            Label::Note,
-            format!(
-                "PyTorch also counts {unmapped} of tensors that hold none of the \
-             GPU, as their memory is unmapped or managed"
-            ),
-        );
-    }
+    circumstances::outcome(scope, first, evidence, finding);
+    circumstances::limits(first, evidence, finding);
+
+    (finding.request, finding.dominant) = (evidence.request.clone(), evidence.dominant.clone());
+    finding.evidence.ledger = Some(evidence.breakdown.ledger.clone());
     let for_tensor =
-        record.kind == Kind::Tensor || refusals::is_chunk(proc.trace, first.usage, first.refused);
-    let shares = diagnosis
-        .contributing
-        .iter()
-        .map(|(cause, bytes)| json!({"cause": cause, "bytes": bytes}));
-    finding.evidence.ledger = Some(breakdown.ledger.clone());
+        record.kind == Kind::Tensor || refusals::is_chunk(trace, first.usage, first.refused);
+    let shares = verdict.contributing.iter();
+    let shares = shares.map(|(cause, bytes)| json!({"cause": cause, "bytes": bytes}));
     finding.facts(json!({
         "request_bytes": first.size,
         "tensor_bytes": first.refused.tensor_bytes.filter(|_| for_tensor),
         "allocated_bytes": record.allocated,
         "reserved_bytes": record.reserved,
-        "free_bytes": breakdown.free,
-        "total_bytes": breakdown.ledger.total_bytes,
-        "library": proc.trace.library(record.site),
+        "free_bytes": evidence.breakdown.free,
+        "total_bytes": evidence.total(),
+        "library": trace.library(record.site),
         "refusals": first.usage.refusal_count,
-        "cause_bytes": diagnosis.bytes,
+        "cause_bytes": verdict.bytes,
         "contributing": Vec::from_iter(shares),
     }));
 }

@@ -8,9 +8,10 @@ mod rows;
 pub(crate) use allocator::Allocator;
 pub use ledger::{Contents, Ledger, LedgerRow, RowKind};
 
-use gpuwatch_trace::{Kind, Nvml, Ordinal};
+use gpuwatch_trace::{GpuMemory, Kind, Nvml, Ordinal};
 
 use crate::fold::{LARGEST_CONTEXT, Refused, RowKey, Usage};
+use crate::frameworks::machines;
 use crate::job::ProcId;
 use crate::job::Scope;
 use crate::memory::{census, holders};
@@ -47,6 +48,13 @@ pub(crate) struct Breakdown {
 impl Breakdown {
     pub fn rows(&self, kind: RowKind) -> impl Iterator<Item = &LedgerRow> {
         self.ledger.rows.iter().filter(move |row| row.kind == kind)
+    }
+
+    /// What the refused process held, its context included.
+    pub fn own(&self) -> u64 {
+        use RowKind::*;
+        let kinds = [Tensors, Allocations, Cache, Library, Context];
+        kinds.into_iter().map(|kind| self.sum(kind)).sum()
     }
 
     pub fn sum(&self, kind: RowKind) -> u64 {
@@ -235,11 +243,16 @@ pub(crate) fn at(scope: Scope, moment: &Moment) -> Breakdown {
     let sum = rows
         .iter()
         .fold(0u64, |sum, row| sum.saturating_add(row.bytes));
+    let memory = scope.gpus[proc.gpus[&moment.ordinal]].device.memory;
     match total {
-        Some(total) if sum > total => trim(&mut rows, sum - total),
+        // What has spilled to the host is held all the same.
+        Some(total) if sum > total && memory != GpuMemory::Wsl => trim(&mut rows, sum - total),
         Some(total) if sum < total => {
             let reason = match (free, list) {
                 (None, _) => None,
+                _ if memory != GpuMemory::Dedicated => {
+                    machines::unexplained(memory).map(Into::into)
+                }
                 (_, None) => Some("no NVML: contexts, other jobs".into()),
                 _ if !unsized_pids.is_empty() => {
                     let pids = numbered("pid", unsized_pids.iter().copied());

@@ -1,8 +1,13 @@
 //! Joins a census's names to the stacks of the allocations.
 
+mod groups;
+mod kinds;
 mod modules;
 mod output;
+mod path;
 
+pub use groups::{Request, TensorGroup, TensorKind};
+pub(crate) use output::Part;
 pub use output::{Census, ModuleUse, NamedHolder, Roles};
 
 use std::cmp::Reverse;
@@ -19,6 +24,7 @@ use crate::job::{Job, ProcId};
 use crate::words::SECOND;
 use crate::{Frame, Site, Stack, Trace};
 use modules::Tree;
+use path::Path;
 
 impl NamedHolder {
     fn new(record: CensusHolder, complete: bool) -> Self {
@@ -37,6 +43,7 @@ impl NamedHolder {
             roles: Roles::default(),
             // A walk that was cut short may have missed something that still uses them.
             stale: finished && complete,
+            path: Path::new(&record.path),
             record,
             parts: Vec::new(),
         }
@@ -47,22 +54,9 @@ impl NamedHolder {
         !self.stale && self.record.state != HolderState::Running
     }
 
-    /// The innermost container of many that it lies in, or else itself.
-    pub(crate) fn container(&self) -> &str {
-        let outer = self.name.split_once("[*].__closure__");
-        let outer = outer.or_else(|| self.name.rsplit_once("[*]"));
-        let outer = outer.map_or(&*self.name, |parts| parts.0);
-        outer.trim_end_matches("[*]")
-    }
-
-    /// For an optimizer's state, the optimizer; or else itself.
-    pub(crate) fn owner(&self) -> &str {
-        self.name.strip_suffix(pytorch::STATE).unwrap_or(&self.name)
-    }
-
     pub(crate) fn bytes_from(&self, test: impl Fn(Option<SiteId>) -> bool) -> u64 {
-        let parts = self.parts.iter().filter(|part| test(part.0));
-        parts.map(|part| part.2).sum()
+        let parts = self.parts.iter().filter(|part| test(part.site));
+        parts.map(|part| part.bytes).sum()
     }
 
     /// Of several lines that store into it, the one that allocated most of what it has.
@@ -84,6 +78,42 @@ impl NamedHolder {
 }
 
 impl Census {
+    /// Every tensor, with its holder.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (Option<&NamedHolder>, &Part)> {
+        let holders = self.holders.iter();
+        let held = holders.flat_map(|it| it.parts.iter().map(move |part| (Some(it), part)));
+        held.chain(self.unheld.iter().map(|part| (None, part)))
+    }
+
+    /// The call of a model that is under way.
+    pub(crate) fn running(&self) -> Option<&NamedHolder> {
+        (self.holders.iter()).find(|holder| holder.record.state == HolderState::Running)
+    }
+
+    /// The user's name for the model that has the most weights.
+    pub(crate) fn model(&self) -> Option<&str> {
+        let weights = |model: &&String| {
+            let is_within = |it: &&ModuleUse| it.model == **model;
+            self.modules
+                .iter()
+                .filter(is_within)
+                .map(|it| it.weights)
+                .sum::<u64>()
+        };
+        let models = BTreeSet::from_iter(self.modules.iter().map(|module| &module.model));
+        let model = models.into_iter().max_by_key(weights)?;
+        let is_a_packages = |it: &NamedHolder| it.function.is_some() && it.name == *model;
+        (!model.contains('*') && !self.holders.iter().any(is_a_packages)).then_some(model)
+    }
+
+    /// Whether a backward pass is to follow what the job is doing.
+    pub(crate) fn will_train(&self) -> bool {
+        match &self.forward {
+            Some(pass) => pass.backward_follows || pass.training && pass.optimized == Some(true),
+            None => self.training.iter().any(|it| !it.optimizers.is_empty()),
+        }
+    }
+
     pub(crate) fn stale(&self) -> impl Iterator<Item = &NamedHolder> {
         self.holders.iter().filter(|holder| holder.stale)
     }
@@ -91,8 +121,7 @@ impl Census {
     /// The largest stale holder, and its bytes with those of the others that its variable leads to.
     pub(crate) fn largest_stale(&self) -> Option<(&NamedHolder, u64)> {
         let largest = self.stale().next()?;
-        let origin =
-            |holder: &NamedHolder| (holder.record.path.first().cloned(), holder.record.state);
+        let origin = |holder: &NamedHolder| (holder.path.variable(), holder.record.state);
         let alike = self
             .stale()
             .filter(|other| origin(other) == origin(largest));
@@ -100,10 +129,10 @@ impl Census {
     }
 
     /// The models and optimizers that the paused step does not train, and their bytes.
-    pub(crate) fn idle(&self) -> (Vec<&str>, u64) {
+    pub(crate) fn idle(&self) -> (Vec<String>, u64) {
         let is_idle = |holder: &&NamedHolder| holder.record.state == HolderState::Idle;
         let idle = || self.holders.iter().filter(is_idle);
-        let names = BTreeSet::from_iter(idle().map(NamedHolder::owner));
+        let names = BTreeSet::from_iter(idle().map(|it| it.path.owner()));
         (Vec::from_iter(names), idle().map(|it| it.bytes).sum())
     }
 
@@ -111,12 +140,17 @@ impl Census {
     /// whose weights are not among the `growing` sites.
     pub(crate) fn passing(&self, (kind, site): RowKey, growing: &[Option<SiteId>]) -> u64 {
         let of = |holder: &NamedHolder| {
-            let has = |role| holder.parts.iter().filter(move |part| part.1 == Some(role));
+            let has = |role| {
+                holder
+                    .parts
+                    .iter()
+                    .filter(move |part| part.role == Some(role))
+            };
             let is_fixed = holder.record.models == 1
-                && !has(TensorRole::Weights).any(|part| growing.contains(&part.0));
-            let gradients = has(TensorRole::Gradients).filter(|part| is_fixed && part.0 == site);
+                && !has(TensorRole::Weights).any(|part| growing.contains(&part.site));
+            let gradients = has(TensorRole::Gradients).filter(|part| is_fixed && part.site == site);
             match holder.is_lasting() {
-                true => gradients.map(|part| part.2).sum(),
+                true => gradients.map(|part| part.bytes).sum(),
                 false => holder.bytes_from(|other| other == site),
             }
         };
@@ -131,8 +165,9 @@ impl Census {
             .iter()
             .filter(|holder| kind == Kind::Tensor && holder.through == Through::Reference);
         let parts = plain.flat_map(|holder| &holder.parts);
-        let own = parts.filter(|part| part.0 == site && part.1 != Some(TensorRole::Activations));
-        own.map(|part| part.2).sum()
+        let own =
+            parts.filter(|part| part.site == site && part.role != Some(TensorRole::Activations));
+        own.map(|part| part.bytes).sum()
     }
 
     /// The lasting holder that has the most from some sites, if that is a fair part of `bytes`.
@@ -206,7 +241,7 @@ pub(crate) fn on_gpu(job: &Job, id: ProcId, record: &trace::Census, ordinal: Ord
         Roles::default(),
         vec![Roles::default(); record.modules.len()],
     );
-    let (mut holders, mut module_at) = (BTreeMap::new(), BTreeMap::new());
+    let (mut holders, mut module_at, mut unheld) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
     for row in record.rows.iter().filter(|row| row.gpu == ordinal) {
         let stack = trace.stack(row.site).map(|stack| &**stack);
         let (role, holder) = judge(record, row, stack);
@@ -220,17 +255,25 @@ pub(crate) fn on_gpu(job: &Job, id: ProcId, record: &trace::Census, ordinal: Ord
         if let Some(own) = module.and_then(|place| by_module.get_mut(place)) {
             own.add(role, row.bytes);
         }
-        if let Some(holder) = holder {
-            let named = holders
-                .entry((holder.path.clone(), holder.through, holder.state))
-                .or_insert_with(|| {
-                    NamedHolder::new(holder, record.complete || record.variables_complete)
-                });
-            named.bytes += row.bytes;
-            named.tensors += row.tensors;
-            named.roles.add(role, row.bytes);
-            named.parts.push((row.site, row.role, row.bytes));
-        }
+        let part = Part {
+            site: row.site,
+            role: row.role,
+            born: row.born,
+            bytes: row.bytes,
+        };
+        let Some(holder) = holder else {
+            unheld.push(part);
+            continue;
+        };
+        let named = holders
+            .entry((holder.path.clone(), holder.through, holder.state))
+            .or_insert_with(|| {
+                NamedHolder::new(holder, record.complete || record.variables_complete)
+            });
+        named.bytes += row.bytes;
+        named.tensors += row.tensors;
+        named.roles.add(role, row.bytes);
+        named.parts.push(part);
     }
     let mut holders = Vec::from_iter(holders.into_values());
     holders.sort_by_key(|holder| Reverse(holder.bytes));
@@ -241,6 +284,7 @@ pub(crate) fn on_gpu(job: &Job, id: ProcId, record: &trace::Census, ordinal: Ord
         let original = record.modules[tree.roots[place]].copy_of;
         ModuleUse {
             name: tree.names[place].clone(),
+            model: tree.names[tree.roots[place]].clone(),
             weights: roles.weights,
             gradients: roles.gradients,
             activations: roles.activations,
@@ -254,6 +298,8 @@ pub(crate) fn on_gpu(job: &Job, id: ProcId, record: &trace::Census, ordinal: Ord
     let mut modules = Vec::from_iter(by_module.into_iter().enumerate().map(describe));
     modules.retain(|module| module.weights + module.activations > 0);
     modules.sort_by_key(|module| Reverse(module.weights + module.activations));
+    let mut groups = TensorGroup::all(trace, record, ordinal);
+    kinds::label(trace, &mut groups);
     let gpu = proc.gpus.get(&ordinal);
     let place = gpu.map_or("a GPU".into(), |&gpu| job.gpu_name(gpu));
     Census {
@@ -276,6 +322,9 @@ pub(crate) fn on_gpu(job: &Job, id: ProcId, record: &trace::Census, ordinal: Ord
         forward: record.forward.clone(),
         training: record.training.clone().filter(|_| is_alone),
         blocks,
+        unheld,
+        cast_bytes: kinds::cast_bytes(trace, &groups),
+        groups,
     }
 }
 
@@ -310,10 +359,27 @@ pub(crate) fn at_refusal(job: &Job, id: ProcId, refused: &Refused) -> Option<Cen
         let is_older = |it: &NamedHolder| {
             it.record.state == HolderState::Running && it.roles.activations > most
         };
-        census.holders.retain(|holder| !is_older(holder));
+        let older = census.holders.extract_if(.., |holder| is_older(holder));
+        census.unheld.extend(older.flat_map(|holder| holder.parts));
         census.named_bytes = census.holders.iter().map(|holder| holder.bytes).sum();
     }
     Some(census)
+}
+
+/// The like tensors that take the most at a refusal, the request included.
+pub(crate) fn dominant(
+    trace: &Trace,
+    refused: &Refused,
+    census: Option<&Census>,
+) -> Option<TensorGroup> {
+    let mut groups = census.map_or(Vec::new(), |census| census.groups.clone());
+    let request = TensorGroup::refused(trace, refused);
+    // Without groups, only a request for more than all the tensors is known to take the most.
+    let is_most =
+        |it: &TensorGroup| !groups.is_empty() || Some(it.bytes) > refused.record.allocated;
+    groups.extend(request.filter(is_most));
+    kinds::label(trace, &mut groups);
+    kinds::dominant(&groups)
 }
 
 /// The census that saw the most from some sites, and the latest before it that saw less.

@@ -1,7 +1,11 @@
 //! A census, as the report has it.
 
-use gpuwatch_trace::{CensusHolder, ForwardPass, SiteId, TensorRole, Through, Training, Trigger};
+use gpuwatch_trace::{
+    Born, CensusHolder, ForwardPass, SiteId, TensorRole, Through, Training, Trigger,
+};
 
+use super::groups::TensorGroup;
+use super::path::Path;
 use crate::Site;
 
 output! {
@@ -35,6 +39,8 @@ output! {
         pub holders: Vec<NamedHolder>,
         /// Each module's own bytes, without those of the modules in it; the largest first.
         pub modules: Vec<ModuleUse>,
+        /// Like tensors, the largest group first.
+        pub groups: Vec<TensorGroup>,
         /// Such as "rank 1 on GPU 1".
         #[serde(skip)]
         pub label: String,
@@ -48,6 +54,12 @@ output! {
         pub(crate) training: Option<Training>,
         #[serde(skip)]
         pub(crate) blocks: Option<Blocks>,
+        /// What has no holder.
+        #[serde(skip)]
+        pub(crate) unheld: Vec<Part>,
+        /// The bytes in 16-bit casts of weights.
+        #[serde(skip)]
+        pub(crate) cast_bytes: u64,
     }
 
     /// Bytes by what they are for. Where no object shows it, a tensor that a model's call made is
@@ -87,9 +99,10 @@ output! {
         pub stale: bool,
         #[serde(skip)]
         pub(crate) record: CensusHolder,
-        /// Its bytes by where they were allocated, with the role that an object shows.
         #[serde(skip)]
-        pub(crate) parts: Vec<(Option<SiteId>, Option<TensorRole>, u64)>,
+        pub(crate) path: Path,
+        #[serde(skip)]
+        pub(crate) parts: Vec<Part>,
     }
 
     /// The `nn.Module`s that go by one name.
@@ -108,7 +121,20 @@ output! {
         pub sharded: bool,
         /// The model that its own has the class and the sizes of.
         pub copy_of: Option<String>,
+        /// The model that it is part of.
+        #[serde(skip)]
+        pub(crate) model: String,
     }
+}
+
+/// Some of a holder's tensors, from one site.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Part {
+    pub site: Option<SiteId>,
+    /// The role that an object shows.
+    pub role: Option<TensorRole>,
+    pub born: Option<Born>,
+    pub bytes: u64,
 }
 
 /// The repeated layers that have the most activations.

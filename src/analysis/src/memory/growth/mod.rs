@@ -1,6 +1,11 @@
 //! Finds the rows that gain memory step after step.
+//!
+//! A census knows the step in which each tensor was made, and so decides where there is one.
+//! Without one, a row must gain steadily: from step to step where the recorder counts steps, and
+//! otherwise in the rhythm of a loop.
 
 mod communicators;
+mod gathered;
 mod steps;
 mod total;
 
@@ -15,14 +20,23 @@ use crate::fold::{Progress, Rise, Row, RowKey, Usage};
 use crate::frameworks::Sign;
 use crate::memory::holders::{Line, by_line, is_segment};
 use crate::stack::StackTraits;
+use crate::words::MIB;
 use crate::{Holder, Stack, Trace};
 
+/// A smaller gain, such as a list of losses, is not worth a word.
+pub(crate) const LEAST_GAIN: u64 = 16 * MIB;
 /// Fewer steps than this show no trend.
 const LEAST_STEPS: u64 = 8;
 /// Allocations this far apart are paced by something: they are not one burst of set-up.
 const PACE_US: u64 = 2000;
 /// More layers, or buffers, than a program is likely to set up in one loop.
 const MANY: u64 = 64;
+/// A row that has allocated in this many counted steps is judged by those alone.
+const COUNTED_STEPS: u64 = 4;
+/// A row has levelled off if its last quarter gained less than this share of an earlier one.
+const LEVELLED: f64 = 0.6;
+/// A row has stopped if the job went on for this share of the time in which it grew.
+const STOPPED: f64 = 0.18;
 
 /// What the trace shows of the loop in which a row grows.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -122,7 +136,7 @@ fn steady_gain(row: &Row) -> Option<u64> {
     } else {
         5
     };
-    if late <= 0.0 || late < 0.6 * middle || recent < enough {
+    if late <= 0.0 || late < LEVELLED * middle || recent < enough {
         return None;
     }
     let before_first = (last.peak - first.peak) as f64 / span as f64 * first.allocations as f64;
@@ -132,7 +146,7 @@ fn steady_gain(row: &Row) -> Option<u64> {
 /// Whether the process went on for long after the row stopped, as it does after set-up.
 fn stopped_long_ago(row: &Row, from: Progress, until: Progress, now: Progress) -> bool {
     let far = |after: u64, during: u64| {
-        after as f64 > during as f64 * (0.18 + 2.0 / row.allocations as f64) + 4.0
+        after as f64 > during as f64 * (STOPPED + 2.0 / row.allocations as f64) + 4.0
     };
     // Launches show only in samples, so those of the row's last steps may show after it stopped.
     let counted = row
@@ -283,15 +297,25 @@ impl<'a> GrowingRow<'a> {
         if self.makes_connections() {
             return self.outlasts_connecting(refused);
         }
-        // Within a few steps, or with little carried from one to the next, it is a larger step.
+        // With little carried from one step to the next, it is a larger step.
         let carries = row.kept >= row.peak / 4 || row.replaces_blocks();
-        if self.is_counted() && self.reads(key, runs_model) && (row.steps < 4 || !carries) {
+        if row.steps >= COUNTED_STEPS {
+            // What earlier steps emptied again and again is a buffer, and not a leak.
+            return carries
+                && row.drained_at
+                    <= row.allocations / 3 + row.allocations / 3 * u64::from(refused);
+        }
+        // An optimizer makes a tensor for each weight, and a few passes make a larger step.
+        let stack = self.trace.stack(key.1);
+        if stack.is_some_and(|it| it.has(Sign::Optimizer) && it.traits.module_call.is_none())
+            || self.is_counted() && self.reads(key, runs_model)
+        {
             return false;
         }
         // A pass through distinct layers cannot have more turns than the model has tensors.
         let one_pass = self.settled_blocks().saturating_mul(2);
         // Layers can also be called one by one, or written as plain operators, outside any module.
-        let grad = self.trace.stack(key.1).and_then(|stack| stack.grad);
+        let grad = stack.and_then(|stack| stack.grad);
         if grad == Some(true)
             && self.rows().all(|(_, other)| other.backward_frees == 0)
             && self

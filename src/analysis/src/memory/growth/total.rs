@@ -3,8 +3,8 @@
 use gpuwatch_trace::{Kind, SiteId, Through};
 
 use super::steps::turns_in_step;
-use super::{Growth, Pace, Shape, find, leading};
-use crate::fold::{Refused, Usage};
+use super::{Growth, Pace, Shape, communicators, find, gathered, leading};
+use crate::fold::{Refused, RowKey, Usage};
 use crate::{Census, NamedHolder, Trace};
 
 #[derive(Default)]
@@ -13,35 +13,6 @@ pub(crate) struct Growing<'a> {
     pub rows: Vec<Growth<'a>>,
     /// What a census has found to keep it.
     pub keeper: Option<NamedHolder>,
-}
-
-/// Where a few passes fill the GPU there is no trend to see. But a census shows a holder with the
-/// graphs of several, in a model that is not being trained.
-fn few_graphs<'a>(trace: &'a Trace, refused: &Refused, census: &Census) -> Option<Vec<Growth<'a>>> {
-    let (pass, step) = census.forward.as_ref().zip(refused.record.step.as_ref())?;
-    let one_pass = trace.fitted.iter().map(|size| size.forward).max()?;
-    let least = trace.fitted.iter().map(|size| size.base).min()?;
-    let carried = step.size.as_ref()?.base.saturating_sub(least);
-    let keeper = census.holders.iter().find(|holder| {
-        let is_awaited = pass.backward_follows || pass.optimized == Some(true);
-        holder.is_lasting()
-            && holder.through == Through::Graph
-            && holder.bytes.min(carried) > one_pass + one_pass / 2
-            && (!is_awaited || holder.record.backward.is_some())
-    });
-    let parts = keeper.filter(|_| step.finished >= 2)?.parts.iter();
-    let mut rows = Vec::from_iter(parts.map(|&(site, _, gained)| Growth {
-        key: (Kind::Tensor, site),
-        stack: trace.stack(site),
-        shape: Shape::Inference,
-        gained,
-        pace: Pace::default(),
-        from: refused.when,
-        until: refused.when,
-        rate: None,
-    }));
-    rows.sort_by_key(|row| std::cmp::Reverse(row.gained));
-    Some(rows)
 }
 
 impl<'a> Growing<'a> {
@@ -83,14 +54,16 @@ impl<'a> Growing<'a> {
                 .filter(|row| row.pace.steps == fitted.checked_add(1));
             one_more.for_each(|row| row.pace.steps = Some(fitted));
         }
-        if rows.is_empty() {
-            rows.extend(
-                census
-                    .and_then(|it| few_graphs(trace, refused, it))
-                    .into_iter()
-                    .flatten(),
-            );
+        for seen in census
+            .into_iter()
+            .flat_map(|it| gathered::find(trace, usage, refused, it))
+        {
+            match rows.iter_mut().find(|row| row.key == seen.key) {
+                Some(row) => row.gained = seen.gained,
+                None => rows.push(seen),
+            }
         }
+        rows.sort_by_key(|row| std::cmp::Reverse(row.gained));
         let mut growing = Self { rows, keeper: None };
         let keeper = census.and_then(|it| it.keeper(&growing.tensor_sites(), growing.gained()));
         growing.keeper = keeper.cloned();
@@ -103,6 +76,19 @@ impl<'a> Growing<'a> {
                 .for_each(|row| row.pace = Pace::default());
         }
         growing
+    }
+
+    pub fn has(&self, key: RowKey) -> bool {
+        self.rows.iter().any(|row| row.key == key)
+    }
+
+    /// The same, but communicators stand for all of NCCL's rows.
+    pub fn covers(&self, trace: &Trace, key: RowKey) -> bool {
+        let are_leaking = self
+            .rows
+            .iter()
+            .any(|row| row.shape == Shape::Communicators);
+        self.has(key) || are_leaking && communicators::is_nccl(trace, key)
     }
 
     pub fn tensor_sites(&self) -> Vec<Option<SiteId>> {
@@ -128,7 +114,7 @@ impl<'a> Growing<'a> {
             let same =
                 earlier.find(|old| (&old.name, old.through) == (&holder.name, holder.through));
             let is_one_step = holder.through == Through::Graph
-                && !holder.name.contains('*')
+                && !holder.path.is_many()
                 && Some(holder.roles.activations / 2) < step;
             match is_one_step || share(holder) < few_steps || is_early && holder.tensors < 3 {
                 true => 0,

@@ -1,4 +1,4 @@
-//! What loading a checkpoint to the CPU would win back.
+//! `checkpoint-load`: a checkpoint that was loaded onto the GPU is still there.
 //!
 //! A model copies its weights out of a checkpoint, and the loaded ones are then spare. But an
 //! optimizer takes over the tensors that are already on its GPU, and a model can be loaded whole.
@@ -9,23 +9,27 @@ use std::sync::Arc;
 
 use gpuwatch_trace::{Kind, TensorRole};
 
-use crate::fold::{Refused, RowKey, Usage};
+use super::prelude::*;
+use crate::fold::RowKey;
 use crate::frameworks::Sign;
 use crate::frameworks::pytorch::SCALAR_BYTES;
+use crate::memory::census::Part;
 use crate::memory::holders::{Line, by_line};
+use crate::remedies::code::load_on_cpu;
+use crate::remedies::holder;
 use crate::{Census, Holder, NamedHolder, Stack, Trace};
 
 /// What a process still holds from deserialisers, less what it is seen to use.
-pub(super) struct Loaded {
-    pub bytes: u64,
+struct Loaded {
+    bytes: u64,
     /// What was left out of `bytes`.
-    pub in_use: u64,
+    in_use: u64,
     /// The load that left the most.
-    pub stack: Option<Arc<Stack>>,
+    stack: Option<Arc<Stack>>,
     /// Whether the job is seen to have its own copies, so that none of `bytes` is in use.
-    pub all_spare: bool,
+    all_spare: bool,
     /// What keeps the most of `bytes`.
-    pub holder: Option<NamedHolder>,
+    holder: Option<NamedHolder>,
 }
 
 fn is_tensor(key: &RowKey) -> bool {
@@ -47,10 +51,13 @@ fn steps_adam(stack: &Stack) -> bool {
 }
 
 /// What a model or an optimizer has taken over is in use, and the rest is spare.
-pub(super) fn loaded_by_census(trace: &Trace, census: &Census) -> Loaded {
+fn by_census(trace: &Trace, census: &Census) -> Loaded {
     let (mut spare, mut in_use) = (Vec::new(), 0);
     for holder in census.holders.iter().filter(|holder| !holder.stale) {
-        for &(site, role, bytes) in &holder.parts {
+        for &Part {
+            site, role, bytes, ..
+        } in &holder.parts
+        {
             let Some(stack) = trace.stack(site).filter(|stack| is_load(stack)) else {
                 continue;
             };
@@ -83,12 +90,9 @@ pub(super) fn loaded_by_census(trace: &Trace, census: &Census) -> Loaded {
     }
 }
 
-pub(super) fn loaded(
-    trace: &Trace,
-    usage: &Usage,
-    refused: &Refused,
-    holders: &[Holder],
-) -> Loaded {
+fn by_stacks(evidence: &Evidence) -> Loaded {
+    let (trace, usage, refused) = (evidence.trace, evidence.usage, evidence.refused);
+    let holders = &evidence.breakdown.ledger.holders;
     let those = |test: fn(&Stack) -> bool| {
         holders
             .iter()
@@ -174,4 +178,52 @@ pub(super) fn loaded(
         all_spare: own_state || in_use > 0,
         holder: None,
     }
+}
+
+fn loaded(evidence: &Evidence) -> Loaded {
+    match evidence.census().filter(|census| census.complete) {
+        Some(census) => by_census(evidence.trace, census),
+        None => by_stacks(evidence),
+    }
+}
+
+pub(super) fn claim(evidence: &Evidence, left: &mut Unclaimed) -> Option<Claim> {
+    let is_loaded = |key: RowKey| evidence.trace.stack(key.1).is_some_and(|it| is_load(it));
+    let spare = left.take(loaded(evidence).bytes, |part| is_loaded(part.key));
+    Some(Claim::share(evidence, spare)?.unless(evidence.is_capped))
+}
+
+pub(super) fn explain(scope: Scope, evidence: &Evidence, share: u64) -> Explanation {
+    let (loaded, id) = (loaded(evidence), evidence.id);
+    let (stack, holder) = (loaded.stack.as_ref(), loaded.holder.as_ref());
+    let mut why =
+        "a checkpoint that is loaded onto the GPU stays there for as long as anything refers to it"
+            .to_owned();
+    if loaded.in_use > 0 {
+        let in_use = bytes(loaded.in_use);
+        why += &format!(
+            "; about {in_use} more that was loaded is in use, and is needed on the GPU either way"
+        );
+    }
+    if !loaded.all_spare {
+        why += "; the fix wins back the copies in it, but not what the job uses as it was loaded, \
+                such as an optimizer's state";
+    }
+    let who = holder.map_or("it".into(), holder::phrase);
+    Explanation::new(
+        format!(
+            "{who} still held {} from loading a checkpoint",
+            bytes(share)
+        ),
+        why,
+        "load it to the CPU, and del it once it is applied",
+        load_on_cpu(stack, scope.site(id, stack).as_ref()),
+    )
+    .blaming(scope, id, stack, "the checkpoint was loaded here".into())
+    .held_by(holder)
+}
+
+pub(super) fn mend(evidence: &Evidence, share: u64, fix: Remedy) -> Vec<Remedy> {
+    let after = evidence.need.map(|need| need.without(share));
+    plan::freeing(evidence, fix.named("load-to-cpu"), share, after)
 }
