@@ -26,6 +26,7 @@ SETTINGS = {
     "gpus", "memory_mb", "seed", "mig", "cap_mb", "graphics_mb", "driver_version", "log",
     "context_mb", "context_spread_mb", "context_growth_mb", "private_primary",
     "nvml", "nvml_pid_shift", "nvml_v3_bytes", "nvml_lists", "container", "hostname",
+    "integrated", "mps", "overcommit",
     "reserved_mb", "total_has_reserved", "module_mb", "refuse",
     "multicast", "import_names", "multicast_names", "nccl_channels", "nccl_set_up_thread",
 }  # fmt: skip

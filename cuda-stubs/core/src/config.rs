@@ -53,6 +53,10 @@ pub struct Config {
     /// What loading a module, or instantiating a graph, takes.
     pub module: u64,
     pub multicast: bool,
+    /// Whether the GPUs say that they share the host's memory.
+    pub integrated: bool,
+    /// Whether every process is a client of MPS.
+    pub mps: bool,
     pub import_names: ImportNames,
     pub multicast_names: ImportNames,
     /// Driver calls that always fail for lack of memory.
@@ -137,6 +141,8 @@ impl Config {
             total_has_reserved: number("GPUSIM_TOTAL_HAS_RESERVED", 0)? != 0,
             module: number("GPUSIM_MODULE_MB", 0)? * MIB,
             multicast: number("GPUSIM_MULTICAST", 0)? != 0,
+            integrated: number("GPUSIM_INTEGRATED", 0)? != 0,
+            mps: number("GPUSIM_MPS", 0)? != 0,
             import_names: choice("GPUSIM_IMPORT_NAMES", &ImportNames::WORDS)?,
             multicast_names: choice("GPUSIM_MULTICAST_NAMES", &[nothing, importer])?,
             refused_calls: refused_calls

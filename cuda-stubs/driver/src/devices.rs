@@ -46,6 +46,7 @@ fn attribute(which: i32, gpu: &Gpu, config: &Config) -> Status<i32> {
         13 | 36 => 1_410_000, // clock rates
         14 => 512,            // texture alignment
         16 => 108,            // multiprocessors
+        18 => config.integrated.into(),
         33 => pci_bus(gpu.card) as i32,
         37 => 5120,     // bus width
         38 => 40 << 20, // L2 cache
@@ -56,6 +57,7 @@ fn attribute(which: i32, gpu: &Gpu, config: &Config) -> Status<i32> {
         97 => 163 << 10, // shared memory of a block, opted in
         106 => 32,       // blocks of a multiprocessor
         132 => config.multicast.into(),
+        133 => config.mps.into(),
         // Host mapping, concurrent kernels, unified addressing, stream priorities, managed
         // memory, cooperative launch, registration, virtual memory and its descriptors, pools.
         19 | 31 | 41 | 78 | 83 | 89 | 95 | 99 | 102 | 103 | 115 => 1,

@@ -67,7 +67,7 @@ impl Nvml {
         count: Out<u32>,
         out: Out<u64>,
         words: usize,
-        wanted: fn(&Account) -> bool,
+        wanted: impl Fn(&Account) -> bool,
     ) -> Status {
         let device = self.device(handle)?;
         let room = count.get()? as usize;
@@ -168,15 +168,19 @@ api! {
     }
 
     fn nvmlDeviceGetComputeRunningProcesses(handle: u64, count: Out<u32>, out: Out<u64>) |n| {
-        n.list(handle, count, out, 2, is_compute)
+        n.list(handle, count, out, 2, |it| is_compute(it) && !n.config.mps)
     }
 
     fn nvmlDeviceGetComputeRunningProcesses_v2(handle: u64, count: Out<u32>, out: Out<u64>) |n| {
-        n.list(handle, count, out, 3, is_compute)
+        n.list(handle, count, out, 3, |it| is_compute(it) && !n.config.mps)
     }
 
     fn nvmlDeviceGetComputeRunningProcesses_v3(handle: u64, count: Out<u32>, out: Out<u64>) |n| {
-        n.list(handle, count, out, n.v3_words, is_compute)
+        n.list(handle, count, out, n.v3_words, |it| is_compute(it) && !n.config.mps)
+    }
+
+    fn nvmlDeviceGetMPSComputeRunningProcesses(handle: u64, count: Out<u32>, out: Out<u64>) |n| {
+        n.list(handle, count, out, 2, |it| is_compute(it) && n.config.mps)
     }
 
     fn nvmlDeviceGetGraphicsRunningProcesses(handle: u64, count: Out<u32>, out: Out<u64>) |n| {

@@ -19,7 +19,7 @@ names! {
 
     /// Why a census was taken.
     pub enum Trigger {
-        /// PyTorch raised out-of-memory.
+        /// PyTorch, JAX or CuPy raised out-of-memory.
         Refusal,
         /// `gpuwatch census` asked.
         Request,
@@ -35,7 +35,7 @@ names! {
     pub enum CensusProblem {
         /// `GPUWATCH_CENSUS` is `off`.
         Off,
-        /// PyTorch's caching allocator has reported no tensor.
+        /// PyTorch's caching allocator has reported no tensor, and neither JAX nor CuPy is imported.
         NoTensors,
         /// The process has no Python, or one that is not known, or it is shutting down.
         UnknownPython,
@@ -49,6 +49,18 @@ names! {
         #[default]
         #[serde(other)]
         Error,
+    }
+
+    /// Where the arrays of JAX or CuPy are that a census has counted.
+    pub enum Arrays {
+        /// On the GPUs of their rows.
+        OnGpu,
+        /// In the host's memory. A row's GPU means nothing.
+        OnHost,
+        /// On several GPUs. Each counts once, at its whole size, and a row's GPU means nothing.
+        #[default]
+        #[serde(other)]
+        Spread,
     }
 
     /// How a holder leads to its tensors.
@@ -116,6 +128,9 @@ data! {
         pub trigger: Trigger,
         /// For a refusal: its site.
         pub site: Option<SiteId>,
+        /// Set if it is of the arrays of JAX or CuPy, and not of PyTorch's tensors.
+        #[serde(skip_serializing_if = "is_default")]
+        pub arrays: Option<Arrays>,
         /// Set if there is no result.
         pub problem: Option<CensusProblem>,
         /// For an error: its type, and its place in the census's own code.

@@ -1,6 +1,6 @@
 //! The driver, its GPUs and their contexts.
 
-use crate::{Micros, Ordinal, ProcessInfo, SiteId};
+use crate::{Micros, Ordinal, ProcessInfo, SiteId, is_default};
 
 data! {
     /// The first `cuInit` that succeeded, or one that failed before it.
@@ -33,6 +33,15 @@ data! {
         pub total_bytes: Option<u64>,
         /// Its PCI address. `nvidia-smi` numbers a node's GPUs in this order.
         pub pci: Option<String>,
+        /// Its compute capability, such as 86 for 8.6.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub capability: Option<u32>,
+        /// Whose memory it uses.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub memory: GpuMemory,
+        /// Whether the process is a client of MPS there. Drivers before CUDA 12.3 do not say.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub mps: bool,
     }
 
     /// A context opened, closed or could not be opened. Further retains write nothing.
@@ -124,6 +133,9 @@ data! {
         pub compute: bool,
         /// Whether NVML lists it among the graphics processes.
         pub graphics: bool,
+        /// Whether NVML lists it among the clients of MPS, which count as compute processes.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub mps: bool,
         /// The process with that pid in the recorder's namespace, looked up at refusals only.
         /// If NVML's pids are from another namespace, it is an unrelated one.
         pub local: Option<ProcessInfo>,
@@ -131,6 +143,18 @@ data! {
 }
 
 names! {
+    /// What stands behind a GPU's memory.
+    pub enum GpuMemory {
+        /// Windows manages it, under WSL2. What does not fit is kept in the host's RAM.
+        Wsl,
+        /// The host's RAM: the GPU is integrated, as on Jetson and DGX Spark.
+        Shared,
+        /// Memory of its own, as far as is known.
+        #[default]
+        #[serde(other)]
+        Dedicated,
+    }
+
     /// What happened to a context.
     pub enum ContextAction {
         /// It opened.

@@ -33,7 +33,7 @@ data! {
         pub limit_bytes: Option<u64>,
         /// What the pool had taken.
         pub used_bytes: Option<u64>,
-        /// The GPU that the message names, or else the only one that the process has used.
+        /// The only GPU that the process uses, or else the one that the message names.
         pub gpu: Option<Ordinal>,
         /// Who was on that GPU.
         pub nvml: Option<Nvml>,

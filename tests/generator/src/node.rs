@@ -182,6 +182,7 @@ impl<'a> Node<'a> {
                 name: Some("Generated GPU".into()),
                 total_bytes: Some(GPU_BYTES),
                 pci: Some(format!("0000:{:02x}:00.0", 16 + gpu)),
+                ..Gpu::default()
             }));
         }
         journal.push(Record::Host(Box::new(Host {

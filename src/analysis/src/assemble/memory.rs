@@ -142,6 +142,8 @@ pub(super) fn gpus(job: &Job, processes: &[Process]) -> Vec<Gpu> {
             uuid: physical.device.uuid.clone(),
             name: physical.device.name.clone(),
             total_bytes: physical.device.total_bytes,
+            memory: physical.device.memory,
+            mps: physical.device.mps,
             peak_bytes,
             index: physical.index,
             label: physical.label.clone(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwatch_trace::Gap;
 
-use crate::frameworks::Sign;
+use crate::frameworks::{Sign, machines};
 use crate::job::{Job, Proc, ProcId};
 use crate::memory::pools;
 use crate::words::{self, agree, bytes, count, duration};
@@ -66,8 +66,15 @@ pub(super) fn coverage(job: &Job) -> Coverage {
                 "",
             );
         }
+        let devices = trace.used().filter_map(|(gpu, _)| trace.devices.get(&gpu));
+        for caveat in BTreeSet::from_iter(devices.filter_map(|it| machines::caveat(it.memory))) {
+            note(caveat.into(), "");
+        }
         for allocator in BTreeSet::from_iter(pools::known(trace)) {
-            note(format!("a refusal by {allocator} would not be seen"), "");
+            note(
+                format!("a refusal by {allocator} is seen only if it ends the process"),
+                "",
+            );
             unseen_allocators.insert(allocator.to_owned());
         }
         if proc.observed.cut {

@@ -1,8 +1,9 @@
-//! `host-memory`: pinned memory, `/dev/shm` or the cgroup's memory is near its limit.
+//! `host-memory`: pinned memory, `/dev/shm` or the cgroup's memory is near its limit, or a GPU's
+//! memory has spilled to the host.
 
 use std::collections::BTreeMap;
 
-use gpuwatch_trace::{Host, Kind};
+use gpuwatch_trace::{GpuMemory, Host, Kind};
 
 use super::prelude::*;
 use crate::fold::{HostHistory, Refused};
@@ -20,6 +21,7 @@ words! {
         Pinned = "pinned",
         SharedMemory = "shared-memory",
         Cgroup = "cgroup",
+        Spill = "spill",
     }
 }
 
@@ -104,6 +106,48 @@ fn pinned<'a>(scope: Scope<'_, 'a>, on_node: &[ProcId]) -> Option<Pressure<'a>> 
     })
 }
 
+/// Under WSL2: the process that went furthest past its GPU's size. Managed memory is meant to.
+fn spill<'a>(scope: Scope<'_, 'a>, on_node: &[ProcId]) -> Option<Pressure<'a>> {
+    let uses = on_node.iter().flat_map(|&id| {
+        let trace = scope.job[id].trace;
+        trace.used().filter_map(move |(ordinal, usage)| {
+            let device = trace
+                .devices
+                .get(&ordinal)
+                .filter(|it| it.memory == GpuMemory::Wsl)?;
+            let peak = usage.driver_peak.as_ref()?;
+            let resident = || peak.sites.iter().filter(|site| site.kind != Kind::Managed);
+            let (used, total) = (
+                resident()
+                    .map(|site| site.bytes)
+                    .fold(0, u64::saturating_add),
+                device.total_bytes?,
+            );
+            (used > total).then(|| Pressure {
+                cause: Cause::Spill,
+                severity: Severity::Warning,
+                ids: vec![id],
+                used,
+                limit: Some(total),
+                t: peak.at,
+                stack: trace.stack(
+                    resident()
+                        .max_by_key(|site| site.bytes)
+                        .and_then(|it| it.site),
+                ),
+                refused: None,
+            })
+        })
+    });
+    uses.max_by_key(Pressure::excess)
+}
+
+impl Pressure<'_> {
+    fn excess(&self) -> u64 {
+        self.used.saturating_sub(self.limit.unwrap_or(0))
+    }
+}
+
 /// The share of `/dev/shm` in use. A small one runs out well before it is nine tenths full.
 fn shm_pressure(host: &Host) -> Option<f64> {
     let share = HostHistory::shm_share(host)?;
@@ -161,6 +205,7 @@ pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Pressure<'a>> {
             .as_ref()
             .is_some_and(|pinned| pinned.severity > Severity::Note);
         all.extend(pinned);
+        all.extend(spill(scope, on_node));
         all.extend(nearly_full(scope, on_node, Cause::SharedMemory));
         all.extend(nearly_full(scope, on_node, Cause::Cgroup).filter(|_| !explained));
     }
@@ -209,15 +254,26 @@ pub(super) fn describe(scope: Scope, hits: &[&Pressure], subject: &Subject, find
             "at the limit the kernel kills a process of the job, with no message",
             "raise the job's memory limit, or use fewer loader workers and less prefetching",
         ),
+        Cause::Spill => (
+            format!(
+                "{} held {used} on a GPU{of}{place}, so at least {} of it was in the host's RAM",
+                scope.name(first.ids[0]),
+                bytes(first.excess())
+            ),
+            "under WSL2, Windows pages out what does not fit instead of refusing it, and kernels \
+             that touch it run many times slower",
+            "use a smaller batch or model; to be refused instead, with a diagnosis, cap the job's \
+             memory, in PyTorch with torch.cuda.set_per_process_memory_fraction(0.9)",
+        ),
     };
     finding.summary = summary;
     finding.locate(scope, first.ids[0], first.stack, first.t);
     finding.set_cause(first.cause.as_str());
-    finding.bytes = Some(
-        first
-            .refused
-            .map_or(first.used, |refused| refused.record.bytes),
-    );
+    finding.bytes = Some(match (first.cause, first.refused) {
+        (Cause::Spill, _) => first.excess(),
+        (_, Some(refused)) => refused.record.bytes,
+        (_, None) => first.used,
+    });
     finding.say(Label::Why, why);
     let children = subject
         .procs

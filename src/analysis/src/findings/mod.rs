@@ -30,6 +30,7 @@ pub(crate) use occurrence::Group;
 use foldhash::HashMap;
 use serde_json::json;
 
+use crate::frameworks::machines;
 use crate::job::{Job, Scope};
 use crate::words::{distinct, numbered};
 use occurrence::{Occurrence, Subject, group};
@@ -99,6 +100,18 @@ fn in_attempt(scope: Scope) -> Vec<Group> {
     let mut groups = detected.describe(scope);
     if let Some(failure) = groups.iter_mut().find(|group| group.is_error()) {
         killed::remark_on_ended(scope, &ended, failure);
+    }
+    for group in &mut groups {
+        use FindingId::{ContextFailed, Killed, MemoryGrowth, OutOfMemory};
+        let lead = group.lead();
+        let gpu = lead
+            .gpu_index
+            .map(|place| &scope.gpus[scope.listed_gpus[place].0]);
+        if let Some(caveat) = gpu.and_then(|gpu| machines::caveat(gpu.device.memory))
+            && matches!(lead.id, OutOfMemory | ContextFailed | MemoryGrowth | Killed)
+        {
+            group.remark(Label::Host, caveat.to_owned());
+        }
     }
     groups
 }

@@ -105,7 +105,10 @@ pub(super) fn describe(scope: Scope, hits: &[&Sharing], subject: &Subject, findi
         let gpus = agree(idle.len(), "the idle GPU", "the idle GPUs");
         format!("about {} that belongs on {gpus}; ", bytes(cost))
     });
-    let cost = "the ranks take turns, and NCCL fails or hangs with two ranks on one GPU";
+    let cost = match scope.gpus[first.gpu].device.mps {
+        true => "under MPS the ranks run side by side, but split one GPU's memory and speed",
+        false => "the ranks take turns, and NCCL fails or hangs with two ranks on one GPU",
+    };
     finding.say(Label::Cost, memory + cost);
     if let Some(advice) = device_map(&scope[id], finding.evidence.stack.as_ref()) {
         return finding.explain(advice);

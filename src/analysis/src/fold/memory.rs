@@ -238,7 +238,7 @@ impl Trace {
             record.t,
             MarkKind::Refusal,
             record.gpu,
-            Some(record.bytes).filter(|_| record.kind != Kind::Driver),
+            Some(record.bytes).filter(|&bytes| bytes > 0),
             record.site,
         );
         let steps = self.steps.clone();
@@ -281,6 +281,7 @@ impl Trace {
             record,
             tensor_bytes,
             when,
+            pool: None,
             driver_refused,
             steps,
         });

@@ -4,7 +4,9 @@ mod bounds;
 mod censuses;
 mod history;
 mod host;
+mod lists;
 mod memory;
+mod pools;
 mod redact;
 mod shared;
 mod shares;
@@ -146,6 +148,7 @@ impl Trace {
     /// Takes in the next record. A `process` record starts another trace, and is passed over.
     pub fn push(&mut self, mut record: Record) {
         bounds::apply(&mut record);
+        self.weigh_list(&mut record);
         self.records += 1;
         // A stack is written ahead of the lines that use it, which can be much older.
         if !matches!(record, Record::Frame(_) | Record::Site(_)) {
@@ -184,6 +187,9 @@ impl Trace {
                     name,
                     total_bytes,
                     pci,
+                    capability: gpu.capability,
+                    memory: gpu.memory,
+                    mps: gpu.mps,
                 });
                 self.devices.insert(gpu.gpu, device);
             }
@@ -211,6 +217,7 @@ impl Trace {
                     .reside(resident.bytes, self.progress, steps, stacks);
             }
             Record::Exception(exception) => {
+                self.pool_refusal(&exception);
                 self.exception = Some(Box::new((*exception, self.progress)));
             }
             Record::Fork(fork) => {
@@ -268,6 +275,13 @@ impl Trace {
     /// Whether any Python frame of any stack has that sign.
     pub(crate) fn has(&self, sign: Sign) -> bool {
         self.stacks().any(|stack| stack.has(sign))
+    }
+
+    pub(crate) fn uses_torch(&self) -> bool {
+        self.used().any(|(_, usage)| usage.totals.tensors.is_some())
+            || self
+                .stacks()
+                .any(|it| it.grad.is_some() || it.has(Sign::Torch))
     }
 
     pub(crate) fn var(&self, name: &str) -> Option<&str> {

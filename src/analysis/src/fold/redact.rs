@@ -121,7 +121,7 @@ impl Redactor {
                 nvml: self.nvml(&refused.record.nvml),
             };
             copy! {
-                Refused from refused; tensor_bytes, when, totals, rows, driver_refused, steps;
+                Refused from refused; tensor_bytes, when, totals, rows, pool, driver_refused, steps;
                 record: record.into(),
             }
         };
@@ -176,13 +176,14 @@ impl Redactor {
         };
         let training = |training: &Training| {
             copy! {
-                Training from training; input, single_weights, halvable, has_halves;
+                Training from training; input, single_weights, halvable, has_halves, batch_statistics, idle_checkpointing,
+                activation_checkpointing;
                 optimizers: training.optimizers.iter().map(optimizer).collect(),
             }
         };
         copy! {
             Census from census;
-            t, trigger, site, problem, complete, variables_complete, pause_us, objects, rows,
+            t, trigger, site, arrays, problem, complete, variables_complete, pause_us, objects, rows,
             forward;
             detail: census.detail.as_deref().map(|detail| names.sentence(detail)),
             holders: census.holders.iter().map(holder).collect(),
@@ -211,7 +212,7 @@ impl Redactor {
         let nvml = nvml.as_ref()?;
         let entry = |entry: &NvmlProcess| {
             copy! {
-                NvmlProcess from entry; pid, bytes, compute, graphics;
+                NvmlProcess from entry; pid, bytes, compute, graphics, mps;
                 local: entry.local.as_ref().map(|local| self.other_process(local)),
             }
         };
@@ -282,7 +283,7 @@ impl Redactor {
         let key = Arc::as_ptr(frame).addr();
         if !self.frames.contains_key(&key) {
             let copy = copy! {
-                Frame from frame; line, offset, owner, signs;
+                Frame from frame; line, offset, owner, signs, operator;
                 function: frame.function.as_deref().map(|name| self.function(name, frame.path())),
                 file: frame.file.as_deref().map(|file| self.names.file(file)),
                 library: frame.library.as_deref().map(|file| self.names.file(file)),

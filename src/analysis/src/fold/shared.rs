@@ -7,6 +7,8 @@ use foldhash::{HashMap, HashSet};
 use gpuwatch_trace as trace;
 
 use super::tables::Numbered;
+use gpuwatch_trace::GpuMemory;
+
 use crate::frameworks::python::Owner;
 use crate::{Frame, Stack};
 
@@ -30,12 +32,15 @@ struct StackKey {
 }
 
 /// A GPU as the driver describes it.
-#[derive(Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Device {
     pub uuid: Option<String>,
     pub name: Option<String>,
     pub total_bytes: Option<u64>,
     pub pci: Option<String>,
+    pub capability: Option<u32>,
+    pub memory: GpuMemory,
+    pub mps: bool,
 }
 
 impl Shared {
@@ -59,10 +64,13 @@ impl Shared {
         let frame = Frame {
             owner: if generated {
                 Owner::Generated
+            } else if record.installed {
+                Owner::Package
             } else {
                 Owner::default()
             },
             signs: Vec::new(),
+            operator: record.operator().map(str::to_owned),
             function: record.function,
             file: record.file,
             line: record.line,

@@ -75,7 +75,9 @@ pub(crate) struct Refused {
     pub totals: GpuTotals,
     /// The rows that held memory.
     pub rows: Vec<(RowKey, u64)>,
-    /// For a tensor: whether the driver had refused PyTorch just before.
+    /// What a library's exception then said of it.
+    pub pool: Option<Box<gpuwatch_trace::PoolRefusal>>,
+    /// For a tensor or a library's pool: whether the driver had refused it just before.
     pub driver_refused: bool,
     pub steps: Option<Steps>,
 }

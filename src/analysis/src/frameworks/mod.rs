@@ -9,6 +9,7 @@ pub(crate) mod holders;
 pub(crate) mod launchers;
 pub(crate) mod libraries;
 pub(crate) mod machines;
+pub(crate) mod pools;
 pub(crate) mod python;
 pub(crate) mod pytorch;
 mod signs;

@@ -54,6 +54,13 @@ pub(crate) fn owner(file: &str, signs: &[Sign]) -> Owner {
         Some(rest) if rest.starts_with("torch/") => Owner::Framework,
         Some(_) => Owner::Package,
         None if within_standard_library(file).is_some() => Owner::Interpreter,
+        // Cython adds frames to a traceback, with the paths that its sources had when they were built.
+        None if [".pyx", ".pxd", ".pxi"]
+            .iter()
+            .any(|end| file.ends_with(end)) =>
+        {
+            Owner::Package
+        }
         // Packages are also installed in folders that are not called `site-packages`.
         None => match file.rsplit_once("/torch/") {
             Some((_, rest)) if is_torch(rest) => Owner::Framework,

@@ -79,7 +79,8 @@ pub(super) fn identify(procs: &[Traced]) -> (Vec<PhysicalGpu>, Vec<Ordinals>) {
                 });
             }
             let physical = &mut gpus[gpu];
-            if physical.device.total_bytes < device.total_bytes {
+            if (physical.device.total_bytes, physical.device.mps) < (device.total_bytes, device.mps)
+            {
                 physical.device = device;
             }
             if let Some(usage) = trace.gpus.get(&ordinal) {

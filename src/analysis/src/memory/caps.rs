@@ -29,6 +29,9 @@ fn released(scope: Scope, (id, ordinal): (ProcId, Ordinal), now: u64) -> u64 {
 
 /// Whether a request for `needed` bytes was refused though the GPU had room for it.
 pub(super) fn was_hit(scope: Scope, at: &Moment, needed: Option<u64>, ledger: &Breakdown) -> bool {
+    if (at.refused).is_some_and(|it| it.pool.is_some() && !it.driver_refused) {
+        return true;
+    }
     let Some(spare) = ledger.free.and_then(|free| free.checked_sub(needed?)) else {
         return false;
     };

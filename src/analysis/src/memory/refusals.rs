@@ -164,8 +164,17 @@ pub(crate) fn is_chunk(trace: &Trace, usage: &Usage, refused: &Refused) -> bool 
 /// `None` if the size is not known. An expandable segment takes a request chunk by chunk, so the
 /// size is then that of the tensor which followed.
 pub(crate) fn size(trace: &Trace, usage: &Usage, refused: &Refused) -> Option<u64> {
+    // A pool asks the driver for a region, which need not have the request's size.
+    let asked = refused.pool.as_ref().and_then(|pool| {
+        let is_alike =
+            |bytes: &u64| pool.rounded && bytes.abs_diff(refused.record.bytes) <= bytes / 100;
+        pool.bytes
+            .filter(|bytes| !refused.driver_refused || !is_alike(bytes))
+    });
     match refused.record.kind {
+        _ if asked.is_some() => asked,
         Kind::Driver => None,
+        Kind::Other if refused.pool.is_some() => None,
         _ if is_chunk(trace, usage, refused) => refused.tensor_bytes,
         _ => Some(refused.record.bytes),
     }
@@ -175,6 +184,7 @@ pub(crate) fn size(trace: &Trace, usage: &Usage, refused: &Refused) -> Option<u6
 pub(crate) fn describe(size: Option<u64>, call: &str) -> String {
     match (size, driver::purpose(call)) {
         (Some(size), _) => bytes(size),
+        (None, _) if call.is_empty() => "memory".into(),
         (None, Some(purpose)) => format!("memory {purpose}"),
         (None, None) => format!("memory for {call}"),
     }

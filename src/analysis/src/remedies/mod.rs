@@ -5,6 +5,7 @@ pub(crate) mod code;
 pub(crate) mod growth;
 pub(crate) mod holder;
 pub(crate) mod plan;
+pub(crate) mod pool;
 pub(crate) mod rewrite;
 pub(crate) mod settings;
 pub(crate) mod stray;

@@ -139,6 +139,10 @@ output! {
         pub name: Option<String>,
         /// Its memory.
         pub total_bytes: Option<u64>,
+        /// What stands behind that memory.
+        pub memory: gpuwatch_trace::GpuMemory,
+        /// Whether the job shares it through MPS.
+        pub mps: bool,
         /// The most that the run's processes held from the driver at once, without contexts.
         pub peak_bytes: u64,
         /// The number that `nvidia-smi` shows for it.

@@ -2,6 +2,7 @@
 
 mod homes;
 mod host;
+mod host_growth;
 mod kit;
 mod memory;
 mod runs;

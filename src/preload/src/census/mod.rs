@@ -5,8 +5,10 @@
 //!
 //! This file decides when. The census has a `thread` of its own, and one of the job's waits for it
 //! without the GIL: the one that was refused, or the next to launch a kernel. Neither holds the
-//! allocator's lock there. `take` has the stages, and `python` and `torch` read the objects.
+//! allocator's lock there. `take` has the stages, and `python` and `torch` read the objects. A job
+//! without PyTorch's tensors gets the census of `arrays`.
 
+mod arrays;
 mod blocks;
 mod budget;
 mod bytecode;
@@ -16,7 +18,7 @@ mod holders;
 mod models;
 mod names;
 mod program;
-mod python;
+pub mod python;
 mod roots;
 mod rows;
 mod stale;
@@ -30,7 +32,7 @@ mod walk;
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use gpuwatch_trace::{CensusMode, CensusProblem, Trigger};
+use gpuwatch_trace::{CensusMode, CensusProblem, SiteId, Trigger};
 
 use crate::elf::{Scope, Symbol};
 use crate::journal::LONGEST_WAIT;
@@ -60,7 +62,7 @@ fn obstacle(recorder: &Recorder) -> Option<CensusProblem> {
     if recorder.journal.config.census == CensusMode::Off {
         Some(CensusProblem::Off)
     } else if !recorder.ledger.read(|ledger| ledger.has_seen_tensors()) {
-        Some(CensusProblem::NoTensors)
+        (!stack::python::is_usable()).then_some(CensusProblem::NoTensors)
     } else if !stack::python::is_usable() {
         Some(CensusProblem::UnknownPython)
     } else {
@@ -166,6 +168,15 @@ pub fn at_error() {
         && let Some(order) = order_for(recorder, raised)
     {
         gil::without(|| take_at_refusal(order, raised, thread));
+    }
+}
+
+/// The main thread ends over a refusal in a library's pool, and keeps that exception's traceback.
+/// Only other threads can be ended as they take the GIL back.
+pub fn at_pool_refusal(recorder: &'static Recorder, site: Option<SiteId>, traceback: usize) {
+    let raised = Raised { site, allocated: 0 };
+    if let Some(order) = order_for(recorder, raised) {
+        gil::without(|| take_at_refusal(Order { traceback, ..order }, raised, Thread::current()));
     }
 }
 

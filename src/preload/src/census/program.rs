@@ -9,7 +9,15 @@ use crate::stack::installed::{Installed, is_in_usual_place};
 
 const MOST_FUNCTIONS: usize = 5000;
 const LONGEST_NAME: usize = 40;
-const NOT_WRITTEN_BY_USERS: [&str; 3] = ["<frozen ", "<eval_with_key", "torchinductor_"];
+/// Cython adds frames to a traceback, with the paths that its sources had when they were built.
+const NOT_WRITTEN_BY_USERS: [&str; 6] = [
+    "<frozen ",
+    "<eval_with_key",
+    "torchinductor_",
+    ".pyx",
+    ".pxd",
+    ".pxi",
+];
 
 pub fn is_name(text: &str) -> bool {
     text.chars().count() <= LONGEST_NAME

@@ -2,10 +2,11 @@
 
 use gpuwatch_trace::{HolderState, Through};
 
+use super::budget::Budget;
 use super::bytecode::{ADDERS, Statement};
 use super::holders::{Holder, Line, Step};
+use super::program::Program;
 use super::python::Code;
-use super::walk::Scene;
 
 /// What these give has no graph.
 const CUTS: [&str; 5] = ["item", "detach", "data", "numpy", "tolist"];
@@ -48,7 +49,13 @@ fn rank(statement: &Statement, target: Step, filling: Filling) -> Option<u8> {
     }
 }
 
-impl<'p> Scene<'p> {
+#[derive(Clone, Copy)]
+pub struct Stores<'p> {
+    pub program: &'p Program<'p>,
+    pub budget: &'p Budget,
+}
+
+impl<'p> Stores<'p> {
     /// What `judge` gives for each statement of some functions, with its line.
     fn judge<T>(
         self,

@@ -11,6 +11,7 @@ use super::program::Program;
 use super::python::Pause;
 use super::roots::Roots;
 use super::rows;
+use super::stores::Stores;
 use super::torch::Torch;
 use super::walk::{Scene, Walk};
 use crate::stack::installed::Installed;
@@ -102,7 +103,10 @@ pub fn take<'p>(
 }
 
 fn holders<'p>(walk: &Walk<'p>, threads: &[Calls<'p>]) -> Vec<(HolderId, CensusHolder)> {
-    let (scene, program) = (walk.scene, walk.scene.program);
+    let Scene {
+        program, budget, ..
+    } = walk.scene;
+    let search = Stores { program, budget };
     let working = threads
         .iter()
         .filter(|thread| thread.is_paused || thread.in_backward);
@@ -121,12 +125,12 @@ fn holders<'p>(walk: &Walk<'p>, threads: &[Calls<'p>]) -> Vec<(HolderId, CensusH
         let is_own = package.is_none() || holder.owner.is_some_and(|it| program.is_users_class(it));
         let is_stored = is_large && is_own && !(is_model && holder.cycle.is_empty());
         let mut lines = if is_stored {
-            scene.stores(holder)
+            search.stores(holder)
         } else {
             Vec::new()
         };
         let backward = is_stored
-            .then(|| scene.backward_on(holder, &lines))
+            .then(|| search.backward_on(holder, &lines))
             .flatten();
         lines.sort_by_key(|line| (line.0.file(), line.1));
         lines.dedup_by_key(|line| (line.0.file(), line.1));

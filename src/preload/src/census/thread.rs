@@ -10,6 +10,7 @@ use std::ptr;
 
 use gpuwatch_trace::{Census, CensusProblem, Micros, Record, SiteId, Trigger};
 
+use super::arrays;
 use super::blocks::Blocks;
 use super::heap::LARGEST_HEAP;
 use super::python::gil::{self, Gil};
@@ -31,6 +32,8 @@ pub struct Order {
     pub paused: (usize, bool),
     /// When the job stopped for it, on the boot clock.
     pub stopped: u64,
+    /// For a refusal in a library's pool: the address of its traceback. Otherwise 0.
+    pub traceback: usize,
 }
 
 impl Order {
@@ -42,6 +45,7 @@ impl Order {
             site: None,
             paused: (0, false),
             stopped: sys::now(),
+            traceback: 0,
         }
     }
 
@@ -135,6 +139,15 @@ impl Order {
             censuses,
             ..
         } = self.recorder;
+        if self.traceback != 0 || !ledger.read(|ledger| ledger.has_seen_tensors()) {
+            let occasion = arrays::Occasion {
+                stopped: self.stopped,
+                paused: self.paused.0,
+                traceback: self.traceback,
+                only_gpu: self.recorder.only_gpu(),
+            };
+            return arrays::take(pause, &lock(&censuses.packages).0, occasion);
+        }
         let live = ledger
             .read(|ledger| ledger.tensors())
             .ok_or(CensusProblem::Error)?;

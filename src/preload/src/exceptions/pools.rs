@@ -20,15 +20,14 @@ const MESSAGES: &[(Pool, &[&str], Reader)] = &[
     (Pool::Xla, &["on device ordinal ", "Failed to allocate request for "], in_brackets),
     // cupy/cuda/memory.pyx
     (Pool::Cupy, &[" bytes (allocated so far: ", "Out of memory allocating "], size),
-    // xla/pjrt/cpu/tracked_cpu_device_buffer.cc
-    (Pool::XlaHost, &[": Out of memory allocating "], size),
+    // xla/pjrt/cpu
+    (Pool::XlaHost, &[" bytes.", ": Out of memory allocating "], size),
     // rmm/mr/pool_memory_resource, arena_memory_resource and limiting_resource_adaptor
     (Pool::Rmm, &["Maximum pool size exceeded (failed to allocate "], size),
     (Pool::Rmm, &["Exceeded memory limit (failed to allocate "], size),
     (Pool::Rmm, &["RMM failure at", "Maximum pool size exceeded"], unknown),
     // onnxruntime/core/framework/bfc_arena.cc
     (Pool::OnnxRuntime, &["Available memory of ", " is smaller than requested bytes of "], size),
-    (Pool::OnnxRuntime, &["Failed to allocate memory for requested buffer of size "], size),
     // c10/cuda/CUDAMallocAsyncAllocator.cpp
     (Pool::PytorchAsync, &["would exceed allowed memory. (out of memory)", "\nRequested               : "], size),
     // c10/cuda/CUDACachingAllocator.cpp, as it lists the GPU's processes for its error
@@ -46,7 +45,7 @@ const GPU: &[&str] = &["/device:GPU:", "on device ordinal ", " on device "];
 /// XLA lists its largest buffers after the words that matter.
 const MOST_BYTES: usize = 64 << 10;
 
-pub fn refusal(message: &str) -> Option<PoolRefusal> {
+pub fn refusal(class: &str, message: &str) -> Option<PoolRefusal> {
     let message = &message[..message.floor_char_boundary(MOST_BYTES)];
     let after = |words: &&str| Some(message.split_once(words)?.1);
     let has_all = |parts: &[&str]| parts.iter().all(|part| message.contains(part));
@@ -54,7 +53,11 @@ pub fn refusal(message: &str) -> Option<PoolRefusal> {
     let request = read(after(parts.last()?)?);
     let figure = |words: &[&str]| Some(size(words.iter().find_map(after)?)?.0);
     Some(PoolRefusal {
-        pool,
+        // TensorFlow's compiled functions run on XLA, in TensorFlow's own pool.
+        pool: match (pool, class) {
+            (Pool::Xla, "ResourceExhaustedError") => Pool::Tensorflow,
+            _ => pool,
+        },
         bytes: request.map(|(bytes, _)| bytes),
         rounded: request.is_some_and(|(_, rounded)| rounded),
         limit_bytes: figure(LIMIT),

@@ -13,18 +13,19 @@
 //!
 //! The originals may end a daemon thread, so the frames that call them hold nothing to drop.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr;
+use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::api::{Gil, Object, call, export};
-use super::{Moment, look};
+use super::read::sys;
+use super::{Moment, has_error, look};
+use crate::census::python::{Object, call, gil::Gil};
+use crate::elf::{Scope, Symbol};
 use crate::recorder::contain;
 use crate::stack::python;
 
-type Vectorcall = unsafe extern "C-unwind" fn(Object, *const Object, usize, Object) -> Object;
-type Getter = unsafe extern "C-unwind" fn(Object, *mut c_void) -> Object;
+type Vectorcall = unsafe extern "C-unwind" fn(usize, *const usize, usize, usize) -> usize;
+type Getter = unsafe extern "C-unwind" fn(usize, usize) -> usize;
 
 /// Words after an object's header: `PyCFunctionObject`'s and `PyGetSetDescrObject`'s.
 const FUNCTION_DEFINITION: usize = 0;
@@ -36,12 +37,12 @@ const DESCRIPTOR_DEFINITION: usize = 3;
 #[derive(Clone, Copy)]
 struct Definition {
     name: *const c_char,
-    get: *mut c_void,
+    get: usize,
     rest: [usize; 3],
 }
 
 /// A function of the interpreter's that one of ours stands in front of.
-struct Original(AtomicPtr<c_void>);
+struct Original(AtomicUsize);
 
 static EXCEPTHOOK: Original = Original::new();
 static EXIT: Original = Original::new();
@@ -53,81 +54,89 @@ static CLOSED: Original = Original::new();
 pub fn watch() {
     static ASKED: AtomicBool = AtomicBool::new(false);
     if !ASKED.load(Relaxed) && python::knows_this_thread() && !ASKED.swap(true, Relaxed) {
-        type Pending = extern "C" fn(*mut c_void) -> c_int;
+        type Pending = extern "C" fn(usize) -> c_int;
         // SAFETY: the interpreter is running, and this call is documented to need no GIL.
-        let status = unsafe {
-            call!(c"Py_AddPendingCall"(install => Pending, ptr::null_mut() => *mut c_void) -> c_int)
-        };
+        let status =
+            unsafe { call!(c"Py_AddPendingCall"(install => Pending, 0 => usize) -> c_int) };
         // Its queue may be full.
         ASKED.store(status != Some(-1), Relaxed);
     }
 }
 
-extern "C" fn install(_: *mut c_void) -> c_int {
+extern "C" fn install(_: usize) -> c_int {
+    static TRACEBACK: Symbol = Symbol::new(c"PyTraceBack_Type", Scope::Optional);
     // SAFETY: Python holds the GIL for a pending call.
-    let Some(gil) = unsafe { Gil::assume() }.filter(|gil| !gil.has_error()) else {
-        return 0;
-    };
+    let gil = unsafe { Gil::assume() };
     contain(|| {
-        EXCEPTHOOK.wrap_function(gil, c"__excepthook__", c"excepthook", excepthook);
-        EXIT.wrap_function(gil, c"exit", c"exit", exit);
-        TB_NEXT.wrap_getter(gil, export!(c"PyTraceBack_Type"), c"tb_next", tb_next);
-        CLOSED.wrap_getter(gil, text_file_type(gil), c"closed", closed);
+        python::version().filter(|_| !has_error(gil))?;
+        // SAFETY: it is a static type.
+        let traceback = TRACEBACK.address().and_then(|it| unsafe { Object::at(it) });
+        let streams = [c"__stdout__", c"__stderr__"].map(|name| sys(gil, name));
+        let mut classes = streams.into_iter().flatten().map(Object::class);
+        let text_file = classes.find(|class| class.full_name() == c"_io.TextIOWrapper");
+        let descriptor = traceback.and_then(|class| class.builtin_attribute(c"tb_next"));
+
+        EXCEPTHOOK.wrap_function(sys(gil, c"__excepthook__"), c"excepthook", excepthook);
+        EXIT.wrap_function(sys(gil, c"exit"), c"exit", exit);
+        TB_NEXT.wrap_getter(descriptor.as_ref().map(|it| it.get()), c"tb_next", tb_next);
+        CLOSED.wrap_getter(
+            text_file.and_then(|class| class.lookup("closed")),
+            c"closed",
+            closed,
+        );
+        // A job that failed at once comes here only as it shuts down.
+        look(gil, Moment::Ending);
+        Some(())
     });
-    // A job that failed at once comes here only as it shuts down.
-    look(gil, Moment::Ending);
     0
 }
 
-fn text_file_type(gil: Gil) -> Option<Object> {
-    let streams = [c"__stdout__", c"__stderr__"].into_iter();
-    // SAFETY: each is an object, and every type's name is a C string, after its size.
-    unsafe {
-        let mut types = streams.filter_map(|name| Some(gil.type_of(gil.sys(name)?)));
-        types.find(|&class| CStr::from_ptr((*gil.field(class, 1)).cast()) == c"_io.TextIOWrapper")
-    }
+/// # Safety
+/// The object must have a pointer at that place after its header.
+unsafe fn slot(object: Object<'_>, place: usize) -> &AtomicUsize {
+    // SAFETY: the caller vouches for it. Python reads such a pointer whole.
+    unsafe { AtomicUsize::from_ptr((object.body() + 8 * place) as *mut usize) }
 }
 
 impl Original {
     const fn new() -> Self {
-        Self(AtomicPtr::new(ptr::null_mut()))
+        Self(AtomicUsize::new(0))
     }
 
-    /// Leaves alone a variable that the job has set to anything but the built-in of that name.
-    fn wrap_function(&self, gil: Gil, variable: &CStr, name: &CStr, own: Vectorcall) -> Option<()> {
-        // SAFETY: the type is checked. A built-in's definition starts with its name, and the object
-        // is on the heap. Callers read the pointer whole, and find the original stored by then.
-        unsafe {
-            let function = gil.sys(variable)?;
-            gil.is(function, export!(c"PyCFunction_Type"))
-                .then_some(())?;
-            let definition = *gil.field(function, FUNCTION_DEFINITION);
-            let slot = AtomicPtr::from_ptr(gil.field(function, FUNCTION_VECTORCALL));
-            let original = slot.load(Relaxed);
-            (CStr::from_ptr(*definition.cast()) == name && !original.is_null()).then(|| {
-                self.0.store(original, Release);
-                slot.store(own as *mut c_void, Release);
-            })
-        }
+    /// Leaves alone anything but the built-in of that name: the job may have put its own there.
+    fn wrap_function(&self, function: Option<Object>, name: &CStr, own: Vectorcall) -> Option<()> {
+        let function = function.filter(|it| it.is_exactly(c"builtin_function_or_method"))?;
+        // SAFETY: its type has these fields, and its definition starts with its name.
+        let (found, pointer) = unsafe {
+            let definition = slot(function, FUNCTION_DEFINITION).load(Relaxed);
+            let found = CStr::from_ptr(*(definition as *const *const c_char));
+            (found, slot(function, FUNCTION_VECTORCALL))
+        };
+        let original = Some(pointer.load(Relaxed)).filter(|&it| it != 0 && found == name)?;
+        self.0.store(original, Release);
+        pointer.store(own as usize, Release);
+        Some(())
     }
 
-    /// Gives the descriptor a copy of its definition, with our getter.
-    fn wrap_getter(&self, gil: Gil, class: Option<Object>, name: &CStr, own: Getter) -> Option<()> {
-        // SAFETY: the class is the interpreter's own, and the descriptor's type is checked. It is
-        // on the heap. Callers read the pointer whole, and the copy is kept for good.
-        unsafe {
-            let descriptor = gil.attribute(class?, name)?;
-            gil.is(descriptor.get(), export!(c"PyGetSetDescr_Type"))
-                .then_some(())?;
-            let slot = AtomicPtr::from_ptr(gil.field(descriptor.get(), DESCRIPTOR_DEFINITION));
-            let original = *slot.load(Relaxed).cast::<Definition>();
-            (CStr::from_ptr(original.name) == name && !original.get.is_null()).then(|| {
-                self.0.store(original.get, Release);
-                let get = own as *mut c_void;
-                let copy = Box::new(Definition { get, ..original });
-                slot.store(Box::into_raw(copy).cast(), Release);
-            })
-        }
+    /// Gives the descriptor a copy of its definition, with our getter. The copy is kept for good.
+    fn wrap_getter(&self, descriptor: Option<Object>, name: &CStr, own: Getter) -> Option<()> {
+        let descriptor = descriptor.filter(|it| it.is_exactly(c"getset_descriptor"))?;
+        // SAFETY: its type has that field, which points to a definition with a name.
+        let (pointer, original, found) = unsafe {
+            let pointer = slot(descriptor, DESCRIPTOR_DEFINITION);
+            let original = *(pointer.load(Relaxed) as *const Definition);
+            (pointer, original, CStr::from_ptr(original.name))
+        };
+        self.0.store(
+            Some(original.get).filter(|&it| it != 0 && found == name)?,
+            Release,
+        );
+        let get = own as usize;
+        pointer.store(
+            Box::into_raw(Box::new(Definition { get, ..original })) as usize,
+            Release,
+        );
+        Some(())
     }
 
     /// # Safety
@@ -139,47 +148,47 @@ impl Original {
 }
 
 unsafe extern "C-unwind" fn excepthook(
-    function: Object,
-    arguments: *const Object,
+    function: usize,
+    arguments: *const usize,
     count: usize,
-    names: Object,
-) -> Object {
+    names: usize,
+) -> usize {
     // SAFETY: Python holds the GIL for a call, and the arguments are its own.
     unsafe {
-        Gil::assume().inspect(|&gil| look(gil, Moment::Ending));
+        look(Gil::assume(), Moment::Ending);
         EXCEPTHOOK.get::<Vectorcall>()(function, arguments, count, names)
     }
 }
 
 unsafe extern "C-unwind" fn exit(
-    function: Object,
-    arguments: *const Object,
+    function: usize,
+    arguments: *const usize,
     count: usize,
-    names: Object,
-) -> Object {
-    // SAFETY: Python holds the GIL for a call. The count's highest bit is a flag, and the rest
-    // says how many arguments there are.
+    names: usize,
+) -> usize {
+    // SAFETY: Python holds the GIL for a call, and the caller keeps the arguments. The count's
+    // highest bit is a flag, and the rest says how many there are.
     unsafe {
-        if count << 1 != 0 {
-            Gil::assume().inspect(|&gil| look(gil, Moment::Exiting(*arguments)));
+        if let Some(code) = (count << 1 != 0).then(|| Object::at(*arguments)).flatten() {
+            look(Gil::assume(), Moment::Exiting(code));
         }
         EXIT.get::<Vectorcall>()(function, arguments, count, names)
     }
 }
 
-unsafe extern "C-unwind" fn tb_next(traceback: Object, closure: *mut c_void) -> Object {
+unsafe extern "C-unwind" fn tb_next(traceback: usize, closure: usize) -> usize {
     // SAFETY: Python holds the GIL for a getter, and the arguments are its own.
     unsafe {
-        Gil::assume().inspect(|&gil| look(gil, Moment::Formatting(traceback)));
+        look(Gil::assume(), Moment::Formatting(traceback));
         TB_NEXT.get::<Getter>()(traceback, closure)
     }
 }
 
-unsafe extern "C-unwind" fn closed(file: Object, closure: *mut c_void) -> Object {
+unsafe extern "C-unwind" fn closed(file: usize, closure: usize) -> usize {
     // SAFETY: Python holds the GIL for a getter, and the arguments are its own.
     unsafe {
         if !python::is_usable() {
-            Gil::assume().inspect(|&gil| look(gil, Moment::Ending));
+            look(Gil::assume(), Moment::Ending);
         }
         CLOSED.get::<Getter>()(file, closure)
     }

@@ -7,6 +7,7 @@ use gpuwatch_trace::{Gap, Nvml, Ordinal};
 use super::{Recorder, own};
 use crate::journal::LONGEST_WAIT;
 use crate::sources::{nvml::Library, procfs};
+use crate::state::launches::MOST_GPUS;
 use crate::state::surveys::LazyNvml;
 use crate::sys::{SavedErrno, fork_gate};
 
@@ -49,6 +50,12 @@ impl Recorder {
             move |library| self.survey(library, gpu, None),
             || _ = mailbox.worker.wait_within(wait_budget),
         );
+    }
+
+    /// The GPU that the process has a context on, if there is just one.
+    pub fn only_gpu(&self) -> Option<Ordinal> {
+        let mut open = (0..MOST_GPUS as Ordinal).filter(|&gpu| self.contexts.any_on(gpu).is_some());
+        open.next().filter(|_| open.next().is_none())
     }
 
     /// Who is on a GPU now, with what `/proc` says of those pids. The job waits within a bound.

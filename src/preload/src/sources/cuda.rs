@@ -5,11 +5,11 @@
 
 use std::ffi::CStr;
 
-use gpuwatch_trace::{Gpu, Micros, Ordinal};
+use gpuwatch_trace::{Gpu, GpuMemory, Micros, Ordinal};
 
 pub use gpuwatch_trace::results::{NO_DEVICE, OUT_OF_MEMORY, SUCCESS};
 
-use crate::elf::{Scope, Symbol};
+use crate::elf::{Scope, Symbol, objects};
 
 /// A `CUresult`.
 pub type Status = i32;
@@ -69,7 +69,18 @@ fn text(buffer: &[u8]) -> Option<String> {
     Some(text.to_string_lossy().into_owned())
 }
 
+/// WSL2's driver lies in a folder of its own, and reaches Windows through `libdxcore.so`.
+fn is_under_wsl() -> bool {
+    let is_wsls =
+        |path: &[u8]| path.starts_with(b"/usr/lib/wsl/") || path.ends_with(b"/libdxcore.so");
+    objects::find(|object| is_wsls(object.path.to_bytes()).then_some(())).is_some()
+}
+
 pub fn describe(t: Micros, gpu: Ordinal) -> Gpu {
+    const INTEGRATED: i32 = 18;
+    const MAJOR: i32 = 75;
+    const MINOR: i32 = 76;
+    const MPS_ENABLED: i32 = 133;
     let device = get!(c"cuDeviceGet" -> i32, gpu as i32 => i32).unwrap_or(gpu as i32);
     let card = get!(c"cuDeviceGetUuid" -> [u8; 16], device => i32);
     let instance = get!(c"cuDeviceGetUuid_v2" -> [u8; 16], device => i32);
@@ -93,6 +104,11 @@ pub fn describe(t: Micros, gpu: Ordinal) -> Gpu {
     let named = ask!(c"cuDeviceGetName"(name.as_mut_ptr() => *mut u8, 127 => i32, device => i32));
     let placed =
         ask!(c"cuDeviceGetPCIBusId"(pci.as_mut_ptr() => *mut u8, 31 => i32, device => i32));
+    let digit = |attribute| {
+        u8::try_from(get!(c"cuDeviceGetAttribute" -> i32, attribute => i32, device => i32)?).ok()
+    };
+    let has =
+        |attribute| get!(c"cuDeviceGetAttribute" -> i32, attribute => i32, device => i32) > Some(0);
     Gpu {
         t,
         gpu,
@@ -100,6 +116,14 @@ pub fn describe(t: Micros, gpu: Ordinal) -> Gpu {
         name: text(&name).filter(|_| named),
         total_bytes: get!(c"cuDeviceTotalMem_v2" -> u64, device => i32),
         pci: text(&pci).filter(|_| placed),
+        capability: (digit(MAJOR).zip(digit(MINOR)))
+            .map(|(major, minor)| u32::from(major) * 10 + u32::from(minor)),
+        memory: match has(INTEGRATED) {
+            true => GpuMemory::Shared,
+            false if is_under_wsl() => GpuMemory::Wsl,
+            false => GpuMemory::Dedicated,
+        },
+        mps: has(MPS_ENABLED),
     }
 }
 

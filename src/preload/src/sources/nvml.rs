@@ -66,41 +66,43 @@ impl Library {
                 self.get::<_, u32>(c"nvmlDeviceGetIndex", device),
             )
         };
-        let processes = self.list(device, "Compute").map(|compute| {
-            let mut processes: Vec<NvmlProcess> = Vec::new();
-            let graphics = self.list(device, "Graphics").unwrap_or_default();
-            let listed = compute.into_iter().map(|entry| (entry, true));
-            for ((pid, bytes), compute) in
-                listed.chain(graphics.into_iter().map(|entry| (entry, false)))
-            {
-                // A process that does both is in both lists, each time with all its memory.
-                match processes
-                    .iter_mut()
-                    .find(|known| !compute && known.pid == pid && !known.graphics)
-                {
-                    Some(known) => {
-                        known.graphics = true;
-                        known.bytes = known.bytes.max(bytes);
-                    }
-                    None => processes.push(NvmlProcess {
-                        pid,
-                        bytes,
-                        compute,
-                        graphics: !compute,
-                        local: None,
-                    }),
-                }
-            }
-            processes
-        });
         Some(Nvml {
             index: index.filter(|_| !uuid.starts_with("MIG-")),
             total_bytes: memory.map(|[total, _, _]| total),
             reserved_bytes: self.reserved(device),
             free_bytes: memory.map(|[_, free, _]| free),
-            processes,
+            processes: self.processes(device),
             ..Nvml::default()
         })
+    }
+
+    /// A process can be in several of NVML's lists, each time with all its memory.
+    fn processes(&self, device: Device) -> Option<Vec<NvmlProcess>> {
+        type Flag = fn(&mut NvmlProcess) -> &mut bool;
+        let lists: [(_, Flag); 3] = [
+            (Some(self.list(device, "Compute")?), |it| &mut it.compute),
+            (self.list(device, "MPSCompute"), |it| &mut it.mps),
+            (self.list(device, "Graphics"), |it| &mut it.graphics),
+        ];
+        let mut all: Vec<NvmlProcess> = Vec::new();
+        for (list, flag) in lists {
+            for (pid, bytes) in list.into_iter().flatten() {
+                // In a container, several processes can be listed under one pid.
+                let known = all.iter_mut().position(|it| it.pid == pid && !*flag(it));
+                let place = known.unwrap_or_else(|| {
+                    all.push(NvmlProcess {
+                        pid,
+                        ..NvmlProcess::default()
+                    });
+                    all.len() - 1
+                });
+                let process = &mut all[place];
+                *flag(process) = true;
+                process.compute |= process.mps;
+                process.bytes = process.bytes.max(bytes);
+            }
+        }
+        Some(all)
     }
 
     fn reserved(&self, device: Device) -> Option<u64> {

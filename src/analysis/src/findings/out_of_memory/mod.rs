@@ -3,6 +3,7 @@
 mod causes;
 mod circumstances;
 mod claim;
+mod in_pool;
 
 pub(super) use causes::Cause;
 
@@ -36,7 +37,10 @@ impl Refusal<'_> {
     }
 
     pub fn cause(&self) -> Cause {
-        self.verdict.cause
+        match (&self.evidence, &self.refused.pool) {
+            (None, Some(_)) => Cause::FrameworkPool,
+            _ => self.verdict.cause,
+        }
     }
 }
 
@@ -99,10 +103,10 @@ pub(super) fn describe(scope: Scope, hits: &[&Refusal], subject: &Subject, findi
     let (trace, name) = (scope[first.id].trace, scope.name(first.id));
     let (got_past, evidence) = (first.outcome.got_past(), first.evidence.as_ref());
     finding.locate(scope, first.id, first.stack, record.t);
-    finding.set_cause(verdict.cause.as_str());
+    finding.set_cause(first.cause().as_str());
     finding.bytes = first.size;
     finding.facts(json!({
-        "call": record.call,
+        "call": Some(&record.call).filter(|call| !call.is_empty()),
         "got_past": got_past,
         "phase": evidence.and_then(|it| it.step.phase),
         "steps_fitted": evidence.and_then(|it| it.step.steps_fitted),
@@ -112,6 +116,9 @@ pub(super) fn describe(scope: Scope, hits: &[&Refusal], subject: &Subject, findi
     let largest = hits.iter().map(|hit| hit.size).max().flatten();
     let mut request = refusals::describe(largest, &record.call);
     let Some(evidence) = evidence else {
+        if first.refused.pool.is_some() {
+            return in_pool::describe_without_gpu(scope, first, finding);
+        }
         finding.summary =
             format!("{name} was refused {request} on a GPU that the trace does not name");
         let fix = "look at nvidia-smi while the job runs: without the GPU, the trace cannot say \
@@ -136,6 +143,7 @@ pub(super) fn describe(scope: Scope, hits: &[&Refusal], subject: &Subject, findi
     circumstances::during(first, evidence, finding);
     finding.blame(explanation.culprit);
     finding.held_by(explanation.holder);
+    in_pool::remarks(first, evidence.census(), finding);
     finding.say(Label::Why, if got_past { headline } else { advice.why });
     finding.remedies = verdict.cause.mend(evidence, share, advice.fix);
     for &(cause, share) in &verdict.contributing {

@@ -14,8 +14,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwatch_trace::{
-    self as trace, CensusHolder, CensusMode, CensusProblem, CensusRow, CodeLine, HolderState, Kind,
-    Ordinal, SiteId, Stage, TensorRole, Through, Trigger,
+    self as trace, Arrays, CensusHolder, CensusMode, CensusProblem, CensusRow, CodeLine,
+    HolderState, Kind, Ordinal, SiteId, Stage, TensorRole, Through, Trigger,
 };
 
 use crate::fold::{Refused, RowKey};
@@ -300,8 +300,15 @@ pub(crate) fn on_gpu(job: &Job, id: ProcId, record: &trace::Census, ordinal: Ord
     modules.sort_by_key(|module| Reverse(module.weights + module.activations));
     let mut groups = TensorGroup::all(trace, record, ordinal);
     kinds::label(trace, &mut groups);
-    let gpu = proc.gpus.get(&ordinal);
-    let place = gpu.map_or("a GPU".into(), |&gpu| job.gpu_name(gpu));
+    let elsewhere = match record.arrays {
+        Some(Arrays::OnHost) => Some("the host"),
+        Some(Arrays::Spread) => Some("all its GPUs"),
+        Some(Arrays::OnGpu) | None => None,
+    };
+    let gpu = proc.gpus.get(&ordinal).filter(|_| elsewhere.is_none());
+    let place = gpu.map_or(elsewhere.unwrap_or("a GPU").into(), |&gpu| {
+        job.gpu_name(gpu)
+    });
     Census {
         host: trace.header.host.clone(),
         pid: proc.pid(),
@@ -309,6 +316,7 @@ pub(crate) fn on_gpu(job: &Job, id: ProcId, record: &trace::Census, ordinal: Ord
         gpu: gpu.and_then(|&gpu| job.gpus[gpu].device.uuid.clone()),
         at_us: proc.offset_us + record.t,
         trigger: record.trigger,
+        arrays: record.arrays,
         complete: record.complete,
         pause_us: record.pause_us,
         objects: record.objects,
@@ -336,6 +344,19 @@ fn bytes_on(record: &trace::Census, ordinal: Ordinal) -> u64 {
 /// The census of a refusal. A job that retries in the same state has only its first.
 pub(crate) fn at_refusal(job: &Job, id: ProcId, refused: &Refused) -> Option<Census> {
     let refusal = &refused.record;
+    if refused.pool.is_some() {
+        let mut all = job[id].trace.censuses.iter();
+        let record = all.rfind(|it| {
+            it.trigger == Trigger::Refusal && it.arrays.is_some() && it.t >= refusal.t
+        })?;
+        let ordinal = refusal.gpu.filter(|_| record.arrays == Some(Arrays::OnGpu));
+        return Some(on_gpu(
+            job,
+            id,
+            record,
+            ordinal.or(Some(record.rows.first()?.gpu))?,
+        ));
+    }
     let (ordinal, allocated) = refusal.gpu.zip(refusal.allocated)?;
     let record = job[id].trace.censuses.iter().rfind(|census| {
         (census.trigger, census.site) == (Trigger::Refusal, refusal.site)
@@ -420,7 +441,8 @@ pub(crate) fn reason(problem: CensusProblem) -> &'static str {
     match problem {
         CensusProblem::Off => "GPUWATCH_CENSUS is off",
         CensusProblem::NoTensors => {
-            "PyTorch's caching allocator has reported no tensor, as with backend:cudaMallocAsync"
+            "PyTorch's caching allocator has reported no tensor, as with backend:cudaMallocAsync, \
+             and the job has no arrays of JAX or CuPy"
         }
         CensusProblem::UnknownPython => "the process runs no Python that gpuwatch knows",
         CensusProblem::UnknownPytorch => "gpuwatch does not know this version of PyTorch",

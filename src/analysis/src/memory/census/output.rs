@@ -23,6 +23,8 @@ output! {
         pub at_us: u64,
         /// Why it was taken.
         pub trigger: Trigger,
+        /// Set if it is of the arrays of JAX or CuPy: where they are.
+        pub arrays: Option<gpuwatch_trace::Arrays>,
         /// False if a budget cut the walk short, or autograd's graphs could not be read.
         pub complete: bool,
         /// For how long it paused the job.

@@ -38,6 +38,14 @@ pub fn without(work: impl FnOnce() + Copy) {
 #[derive(Clone, Copy)]
 pub struct Gil(());
 
+impl Gil {
+    /// # Safety
+    /// The thread must hold the GIL, as it does in a function that Python calls.
+    pub unsafe fn assume() -> Self {
+        Self(())
+    }
+}
+
 /// Runs `work` with the GIL, on a thread that Python does not know yet.
 pub fn with(work: impl FnOnce(Gil) + Copy) {
     // SAFETY: the interpreter is running, and the state is released on the thread that made it.

@@ -14,7 +14,7 @@ macro_rules! call {
         }
     }};
 }
-pub(super) use call;
+pub(crate) use call;
 
 mod class;
 mod code;

@@ -38,7 +38,7 @@ impl Owned<'_> {
     ///
     /// # Safety
     /// The GIL is held, and `result` is a new reference or null.
-    pub(super) unsafe fn new(result: Option<usize>) -> Option<Self> {
+    pub unsafe fn new(result: Option<usize>) -> Option<Self> {
         // SAFETY: the reference keeps it.
         let Some(object) = result.and_then(|result| unsafe { Object::at(result) }) else {
             clear_error();
@@ -62,7 +62,7 @@ impl Drop for Owned<'_> {
 impl<'p> Object<'p> {
     /// # Safety
     /// The address must be 0, or that of an object which something keeps throughout a pause `'p`.
-    pub(super) unsafe fn at(address: usize) -> Option<Self> {
+    pub unsafe fn at(address: usize) -> Option<Self> {
         NonNull::new(address as *mut u8).map(|pointer| Self(pointer, PhantomData))
     }
 
@@ -77,7 +77,7 @@ impl<'p> Object<'p> {
 
     /// # Safety
     /// The word at that place after the header must be null or a reference.
-    unsafe fn reference(self, place: usize) -> Option<Self> {
+    pub unsafe fn reference(self, place: usize) -> Option<Self> {
         // SAFETY: the caller vouches for it, and this object keeps the other.
         unsafe { Self::at(word(self.body() + 8 * place)) }
     }
@@ -312,27 +312,40 @@ impl<'p> Object<'p> {
             .as_code()
     }
 
+    /// A traceback's links with their frames, outermost first. `tb_frame` would raise an audit event.
+    pub fn traceback(self) -> impl Iterator<Item = (Self, Self)> {
+        let first = self.is_exactly(c"traceback").then_some(self);
+        // SAFETY: a traceback has the next one and then its frame. Python lets none be a loop.
+        let field = |link: Self, place| unsafe { link.reference(place) };
+        let links = std::iter::successors(first, move |&link| field(link, 0));
+        links.filter_map(move |link| Some((link, field(link, 1)?)))
+    }
+
+    pub fn frame_code(self) -> Option<Code<'p>> {
+        let frame = self.is_exactly(c"frame").then_some(self.address())?;
+        // SAFETY: the GIL is held, and it is a frame, which keeps its code.
+        unsafe {
+            let code = Owned::new(call!(c"PyFrame_GetCode"(frame => usize) -> usize))?;
+            Self::at(code.get().address())?.as_code()
+        }
+    }
+
     /// For an exception: where the frame that caught it now stands.
     pub fn caught_at(self) -> Option<(Code<'p>, u32)> {
-        // SAFETY: the GIL is held, and each function is given the type that it takes. A traceback
-        // has the next one and then its frame, which keeps its code.
+        // SAFETY: the GIL is held, and each function is given the type that it takes. The
+        // exception keeps its traceback, and that its frame.
         unsafe {
             let error = self.class().is_exception().then_some(self.address())?;
             let traceback =
                 Owned::new(call!(c"PyException_GetTraceback"(error => usize) -> usize))?;
-            let traceback = Some(traceback.get()).filter(|it| it.is_exactly(c"traceback"))?;
-            let frame = traceback.reference(1)?.address();
-            let code = Owned::new(call!(c"PyFrame_GetCode"(frame => usize) -> usize))?;
+            let frame = traceback.get().traceback().next()?.1.address();
             let line = call!(c"PyFrame_GetLineNumber"(frame => usize) -> c_int)?;
-            Some((
-                Self::at(code.get().address())?.as_code()?,
-                line.try_into().ok()?,
-            ))
+            Some((Self::at(frame)?.frame_code()?, line.try_into().ok()?))
         }
     }
 
     /// An attribute of one of the interpreter's own objects, which no class of the job's can change.
-    pub(super) fn builtin_attribute(self, name: &CStr) -> Option<Owned<'p>> {
+    pub fn builtin_attribute(self, name: &CStr) -> Option<Owned<'p>> {
         let object = (!self.class().is_heap_type()).then_some(self.address())?;
         // SAFETY: the GIL is held, and that is its signature.
         unsafe {
@@ -359,6 +372,7 @@ impl<'p> Object<'p> {
             c"method-wrapper",
         ];
         kinds.into_iter().any(|kind| self.is_exactly(kind))
+            || self.class().full_name() == c"nanobind.nb_method"
     }
 
     /// Calls it with one argument, if it is written in C.

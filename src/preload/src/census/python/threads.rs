@@ -62,6 +62,31 @@ impl Pause {
         found.reverse();
         found
     }
+
+    /// A traceback's frames, outermost first. They keep their variables after they have ended.
+    ///
+    /// # Safety
+    /// `traceback` must be 0, or a traceback that something keeps throughout the pause.
+    pub unsafe fn frames_of(&self, traceback: usize) -> Vec<Frame<'_>> {
+        const DEEPEST: usize = 1 << 14;
+        // SAFETY: the caller vouches for it. It keeps its frames, and they their code and globals.
+        unsafe {
+            let links = Object::at(traceback)
+                .into_iter()
+                .flat_map(Object::traceback);
+            let frames = links.take(DEEPEST).filter_map(|(_, frame)| {
+                let code = frame.frame_code()?;
+                let raw = python::frame_of(frame.address(), code.0.address())?;
+                Some(Frame {
+                    code,
+                    globals: Object::at(raw.globals)?,
+                    offset: raw.offset,
+                    slots: Some(raw.slots),
+                })
+            });
+            frames.collect()
+        }
+    }
 }
 
 impl<'p> Frame<'p> {

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::layout::Position;
 use super::memory::{Direct, Memory};
 use super::{Reader, lines, reader, walk};
 
@@ -77,6 +78,26 @@ pub unsafe fn running_frames(thread: usize) -> Vec<RunningFrame> {
         });
     }
     found
+}
+
+/// The frame of a frame object, which may have ended.
+///
+/// # Safety
+/// The caller holds the GIL, and `object` is a frame object whose code is `code`.
+pub unsafe fn frame_of(object: usize, code: usize) -> Option<RunningFrame> {
+    // SAFETY: the caller vouches for it.
+    let (Reader { layout, .. }, memory) = unsafe { access() }?;
+    let frame = match layout.position {
+        Position::Index(_) => object,
+        // From 3.11 the object only points to the frame, after its header and `f_back`.
+        _ => memory.word(object + layout.object_size + 8)?,
+    };
+    Some(RunningFrame {
+        code,
+        globals: memory.word(frame + layout.globals)?,
+        slots: frame + layout.locals,
+        offset: walk::position(layout, &memory, frame, code)?.max(0) as usize,
+    })
 }
 
 /// What a thread's `except` blocks are handling, innermost first. Some are null or `None`.

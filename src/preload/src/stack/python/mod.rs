@@ -217,11 +217,6 @@ pub fn knows_this_thread() -> bool {
     reader().and_then(Reader::own_thread).is_some()
 }
 
-/// The size of `PyObject`, in an interpreter that is known.
-pub fn header_size() -> Option<usize> {
-    Some(reader()?.layout.object_size)
-}
-
 /// Whether the interpreter is one that is known, and has not begun to shut down.
 pub fn is_usable() -> bool {
     reader().is_some_and(Reader::running)

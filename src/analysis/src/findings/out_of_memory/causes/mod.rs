@@ -52,6 +52,7 @@ macro_rules! causes {
 mod cache_starves_library;
 mod checkpoint_load;
 mod fragmentation;
+mod framework_pool;
 mod graph_pools;
 mod growth;
 mod larger_input;
@@ -67,6 +68,7 @@ mod working_set;
 // Bytes that two causes could claim go to the earlier one.
 causes! {
     TooLarge = "too-large": too_large;
+    FrameworkPool = "framework-pool": framework_pool;
     MemoryCap = "memory-cap": memory_cap;
     OutsideProcess = "outside-process": outside_process, "was held by processes outside the job";
     OtherRanks = "other-ranks": other_ranks, "was held by other processes of the job";

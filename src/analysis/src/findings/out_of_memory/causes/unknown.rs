@@ -38,6 +38,14 @@ pub(super) fn explain(_: Scope, evidence: &Evidence, share: u64) -> Explanation 
             ),
             "look at those processes, from the host if this is a container",
         ),
+        _ if share > 0 && evidence.memory == gpuwatch_trace::GpuMemory::Shared => {
+            return Explanation::new(
+                format!("{size} of the RAM that the GPU shares was in other use"),
+                "the host's programs and its page cache take from the GPU, this job's included",
+                "see what uses the host's memory, and stop it or drop the page cache",
+                Some("free -h; ps -eo rss,pid,comm --sort=-rss | head".into()),
+            );
+        }
         _ if share > 0 => (
             format!("{size} of the GPU was in use, and neither the traces nor NVML say by whom"),
             "look for other users of the GPU, from the host if this is a container",
