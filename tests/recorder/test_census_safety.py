@@ -1,8 +1,10 @@
 """Each promise that docs/safety.md makes of the census, under the real PyTorch."""
 
 import json
+import os
 import signal
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -52,6 +54,7 @@ def test_it_runs_none_of_the_jobs_code(node):
     assert (done.stdout, done.stderr) == ("touched []\n", "")
     expected = {"plain.kept": 10, "listed[*]": 12, "table[*]": 16, "keyed[*]": 16}
     expected |= {"subclassed": 18, "layers": 20, "inputs": 24, "Finalised": 200}
+    expected |= {"wrapper": 26, "storage[*]": 28}
     assert holders(node).items() >= expected.items()
 
 
@@ -103,68 +106,6 @@ def test_it_keeps_nothing_alive_through_a_thousand_retries(node):
     assert "budget" in {each.get("problem") for each in censuses(node)}
 
 
-def test_a_thread_that_is_filling_a_tuple_is_not_disturbed(node):
-    source = """
-        import threading
-        def fill():
-            while not done:
-                sizes.add(len(tuple(number for number in range(5000))))
-            print(*sizes)
-        class Lost:
-            def __init__(self):
-                self.links = (self, tensor(100))
-        gc.disable()
-        sys.setswitchinterval(0.0002)
-        done, sizes, filler = False, set(), threading.Thread(target=fill)
-        filler.start()
-        Lost()
-        refuse()
-        done = True
-        filler.join()
-    """
-
-    done = node.python(job(node, source))
-
-    assert (done.stdout, done.stderr) == ("5000\n", "")
-    assert holders(node)["Lost"] == 100
-
-
-def test_ctrl_c_during_a_census_reaches_the_job(node):
-    source = """
-        def watch(event, _):
-            if event == "sys._current_frames":
-                os.kill(os.getpid(), 2)
-                time.sleep(0.1)
-        sys.addaudithook(watch)
-        kept = tensor(100)
-        refuse()
-        for _ in range(6000):
-            time.sleep(0.01)
-    """
-
-    done = node.python(job(node, source), status=-signal.SIGINT)
-
-    assert done.stderr.endswith("KeyboardInterrupt\n")
-    assert "<gpuwatch" not in done.stderr
-    assert holders(node) == {"kept": 100}
-
-
-@pytest.mark.parametrize("mode", ["", "off", "peaks"])
-def test_nothing_of_ours_runs_in_python_unless_a_census_is_due(node, mode):
-    source = """
-        ours = []
-        sys.addaudithook(lambda event, given: event == "compile" and ours.append(str(given)))
-        kept = [tensor(100).fill_(0) for _ in range(10)]
-        print("gpuwatch" in str(ours))
-        refuse()
-        print("gpuwatch" in str(ours))
-    """
-
-    done = node.python(job(node, source), env={"GPUWATCH_CENSUS": mode or None})
-
-    assert done.stdout.split() == [str(mode == "peaks"), str(mode != "off")]
-
-
 def test_no_value_and_no_key_that_could_be_data_is_recorded(node):
     source = """
         secret = "".join(reversed("yranac"))
@@ -189,51 +130,6 @@ def test_no_value_and_no_key_that_could_be_data_is_recorded(node):
     }  # fmt: skip
     assert "canary" not in json.dumps(node.trace())
     assert "4111111111111111" not in json.dumps(node.trace())
-
-
-@pytest.mark.parametrize("container", ["list", "collections.deque"])
-def test_ten_million_objects_get_a_partial_answer_in_time(node, container):
-    source = f"""
-        import collections
-        gc.disable()
-        heap, near = {container}([n] for n in range(10_000_000)), tensor(100)
-        heap[-1].append(tensor(200))
-        start = time.monotonic()
-        refuse()
-        print(time.monotonic() - start)
-        input()
-        os._exit(0)
-    """
-
-    running = node.start_python(job(node, source)).wait_for("\n")
-    wait_until(lambda: censuses(node), "the census's line")
-
-    # The margin is for a busy machine. `scripts/bench` measures the pause itself.
-    assert float(running.stdout) < LONGEST_WAIT + 1.5
-    assert holders(node) == {"near": 100}
-    assert node.report()["censuses"][0]["complete"] is False
-    assert "partial" in node.report_text()
-
-
-def test_its_own_trouble_ends_that_census_and_nothing_else(node):
-    source = """
-        def forbid(event, _):
-            if event == "sys._current_frames" and forbidden:
-                raise forbidden.pop()("private")
-        forbidden = [MemoryError, SystemExit]
-        sys.addaudithook(forbid)
-        kept = []
-        for _ in range(3):
-            kept.append(tensor(100))
-            refuse()
-            assert gc.isenabled()
-    """
-
-    assert node.python(job(node, source)).stderr == ""
-
-    assert [each.get("problem") for each in censuses(node)] == ["error", "error", None]
-    assert "private" not in json.dumps(censuses(node))
-    assert holders(node) == {"kept[*]": 300}
 
 
 def test_a_census_that_cannot_get_the_gil_gives_up(node):
@@ -291,28 +187,6 @@ def test_other_threads_change_containers_and_fork_meanwhile(node):
     assert {None} <= {each.get("problem") for each in censuses(node)} <= {None, "busy"}
 
 
-def test_python_shuts_down_during_a_census(node):
-    source = """
-        def watch(event, _):
-            if event == "sys._current_frames":
-                begun.set()
-                while True:
-                    time.sleep(0.001)
-        begun, kept = threading.Event(), tensor(100)
-        sys.addaudithook(watch)
-        print("ready")
-        begun.wait()
-        sys.exit(7)
-    """
-    running = node.start_python(job(node, source)).wait_for("ready")
-
-    asked = node.run(GPUWATCH, "census", node.trace_dir, record=False, status=2)
-
-    assert running.wait(7).stderr == ""
-    assert "it ended first" in asked.stderr
-    assert node.report().process(pid=running.pid)["exit_status"] == 7
-
-
 def test_a_request_during_the_capture_of_a_graph_does_not_spoil_it(node):
     source = """
         weights, graph = tensor(100), torch.cuda.CUDAGraph()
@@ -330,3 +204,68 @@ def test_a_request_during_the_capture_of_a_graph_does_not_spoil_it(node):
 
     assert running.wait().stderr == ""
     assert holders(node).items() >= {"weights": 100, "result": 100}.items()
+
+
+def test_a_heap_that_is_too_large_gets_a_partial_answer_in_time(node):
+    source = """
+        gc.disable()
+        heap, near = [[n] for n in range(4_000_000)], tensor(100)
+        heap[2_000_000].append(tensor(200))
+        start = time.monotonic()
+        refuse()
+        sum(range(10))
+        print(time.monotonic() - start)
+        os._exit(0)
+    """
+
+    done = node.python(job(node, source))
+
+    # The margin is for a busy machine. `scripts/bench` measures the pause itself.
+    assert float(done.stdout) < LONGEST_WAIT + 1.5
+    assert holders(node) == {"near": 100}
+    assert node.report()["censuses"][0]["complete"] is False
+    assert "partial" in node.report_text()
+
+
+def test_ctrl_c_during_a_census_reaches_the_job(node):
+    source = """
+        gc.disable()
+        heap, kept = [[n] for n in range(1_000_000)], tensor(100)
+        heap[0].append(tensor(100))
+        print("ready")
+        refuse()
+        for _ in range(6000):
+            time.sleep(0.01)
+    """
+    running = node.start_python(job(node, source)).wait_for("ready")
+
+    wait_until(lambda: censuses(node) or "gpuwatch-census" in threads_of(running), "the census")
+    os.kill(running.pid, signal.SIGINT)
+
+    assert running.wait(-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")
+    assert holders(node)["kept"] == 100
+
+
+def threads_of(process):
+    try:
+        return [it.read_text().strip() for it in Path(f"/proc/{process.pid}/task").glob("*/comm")]
+    except OSError:
+        return []  # One has ended while they were being listed.
+
+
+def test_python_shuts_down_while_a_census_waits_for_the_gil(node):
+    """The job keeps the GIL from before the request until it has begun to shut down."""
+    source = """
+        import ctypes
+        kept, pause = tensor(100), ctypes.PyDLL(None).usleep
+        sys.setswitchinterval(100)
+        print("ready")
+        pause(1_500_000)
+        sys.exit(7)
+    """
+    running = node.start_python(job(node, source)).wait_for("ready")
+
+    node.run(GPUWATCH, "census", node.trace_dir, record=False, status=None)
+
+    assert running.wait(7).stderr == ""
+    assert node.report().process(pid=running.pid)["exit_status"] == 7

@@ -59,6 +59,21 @@ subclassed = tensor(18).as_subclass(type("Subclass", (torch.Tensor,), overrides)
 layers = type("Layers", (torch.nn.Module,), traps(torch.nn.Module))()
 layers.weight = torch.nn.Parameter(tensor(20))
 layers.lazy = torch.nn.LazyLinear(4, device="cuda")
+
+
+class Dispatching(torch.Tensor):
+    """Python answers for its sizes."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_dispatch__ = classmethod(trap("dispatch", lambda *_: NotImplemented))
+
+
+wrapper = torch.Tensor._make_wrapper_subclass(
+    Dispatching, [4], device="cuda", dispatch_sizes_strides_policy="sizes", dispatch_device=True
+)
+wrapper.inner = tensor(26)
+storage = tensor(28)._lazy_clone()
+storage = storage._lazy_clone().untyped_storage(), storage
 vars(plain)[key] = vars(layers)[key] = globals()[key] = [1]
 
 with torch.autograd.graph.saved_tensors_hooks(lambda x: [x], trap("unpack", lambda x: x[0])):
@@ -83,12 +98,14 @@ garbage = Finalised()
 garbage.cycle, garbage.kept = garbage, tensor(200)
 del garbage
 
+sys.addaudithook(trap("audit", lambda *_: None))
 threading.settrace(trap("trace", print))
 threading.setprofile(trap("profile", print))
 sys.meta_path.insert(0, Finder())
-modules, armed = len(sys.modules), True
+allocated, modules, armed = torch.cuda.memory_allocated(), len(sys.modules), True
 with suppress(torch.OutOfMemoryError):
     tensor(5000)
 armed = False
 assert len(sys.modules) == modules and gc.isenabled()
+assert torch.cuda.memory_allocated() <= allocated
 print("touched", touched)
