@@ -7,7 +7,7 @@ import pytest
 from harness import line_of
 from harness.jobs import STRAY, small_gpus, starve_rank_0
 
-from .support import KILLED_AND_STRAY, has_focus, in_a_browser, page_of, texts, words
+from .support import KILLED_AND_STRAY, boxes, has_focus, in_a_browser, page_of, texts, words
 
 pytestmark = in_a_browser
 
@@ -62,6 +62,15 @@ def test_every_table_takes_the_focus_and_a_wide_one_scrolls(either, generated):
             }
             return box.scrollLeft > 0;
         }""")
+
+
+def test_on_a_phone_the_grid_keeps_its_names_as_it_scrolls(either, generated):
+    with either(generated(KILLED_AND_STRAY), viewport={"width": 390, "height": 800}) as page:
+        page.evaluate("() => document.querySelector('#grid .scroll').scrollTo(9999, 0)")
+        [frame], last = boxes(page, "#grid .scroll"), boxes(page, ".matrix td")[-1]
+        assert last["right"] <= frame["right"]
+        for name in boxes(page, ".matrix tbody th"):
+            assert frame["left"] <= name["left"] < name["right"] <= last["left"]
 
 
 # The words of these tables that are out of sight, or broken over lines.

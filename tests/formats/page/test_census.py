@@ -96,6 +96,15 @@ def test_holders_are_named_and_the_modules_open(either, job):
         assert texts(page, ".module:not(.headings)") == closed[:1]
 
 
+def test_the_refused_tensor_and_the_largest_shapes_are_shown(chromium, job):
+    with chromium(job[1]) as page:
+        assert texts(page, "#ledger dd")[0].startswith("uint8 [1073741824] in ")
+        wide, kept = texts(page, ".groups tbody tr")[:2]
+        assert wide.startswith("float32 [8192, 4096] 6 tensors, activations, saved by ")
+        assert (sizes(wide), kept) == ([768 * MiB], "float32 [26214400] 4 tensors 400 MiB")
+        assert "OutOfMemoryError" in words(page, ".matrix tbody th")
+
+
 def test_a_healthy_jobs_census_comes_first_and_is_set_against_its_gpu(chromium, job):
     healthy, _, _ = job
     with chromium(healthy) as page:

@@ -1,5 +1,6 @@
 """Memory over time."""
 
+import json
 import re
 
 import pytest
@@ -7,10 +8,12 @@ import pytest
 from harness import GiB, MiB
 
 from .support import (
+    KILLED_AND_STRAY,
     LEAK,
     as_shown,
     boxes,
     in_a_browser,
+    is_on_screen,
     pixel,
     scales,
     size_after,
@@ -54,6 +57,10 @@ def test_like_gpus_share_a_scale_and_the_two_peaks_are_told_apart(either, exampl
         assert len(scales(page)) == 4
         assert len({round(height, 3) for height in scales(page).values()}) == 1
         finding, heading = words(page, ".finding h3"), words(page, "#gpu-0 .peaks")
+        page.click("a.moment")
+        assert size_after(" tensors", words(page, ".tip")) == sizes(finding)[0]
+        page.press("#gpu-1 .plot", "p")
+        assert size_after(" tensors", words(page, "#gpu-1 .tip")) == sizes(finding)[1]
     assert re.match(r"GPU 0 peaks at \S+ GiB of tensors", finding)
     assert size_after("peak in tensors", heading) == sizes(finding)[0]
     assert size_after("with cache and libraries", heading) == as_shown(process.gpus[0].peak_bytes)
@@ -135,3 +142,39 @@ def test_a_finger_zooms_by_dragging_and_points_by_tapping(chromium, generated):
         touch(0.5)
         assert "rank 40 tensors" in words(page, ".tip")
         assert page.evaluate("range") == pytest.approx(wanted, rel=0.02)
+
+
+def test_a_killed_rank_is_shown_with_the_tensors_of_its_last_line(chromium, generated):
+    file = generated(KILLED_AND_STRAY)
+    [trace] = file.parent.rglob("rank2-*.jsonl")
+    samples = [line for line in trace.read_text().splitlines() if '"ev":"sample"' in line]
+    last = json.loads(samples[-1])["gpus"][0]["tensors"]
+    assert last["high"] > last["allocated"] + GiB, "the test does not cover this"
+    with chromium(file) as page:
+        page.click("#finding-0 a.moment")
+        assert "rank 2 was killed" in words(page, ".tip")
+        assert size_after("rank 2 tensors", words(page, ".tip")) == as_shown(last["allocated"])
+
+
+def test_plus_closes_in_on_the_finding_or_on_what_was_chosen(chromium, generated):
+    def assert_closes_in_on(moment):
+        for _ in range(6):
+            page.get_by_role("button", name="Zoom in").click()
+        began, ended = page.evaluate("range")
+        assert began - 0.01 <= moment <= ended + 0.01 < began + 2
+
+    with chromium(generated(KILLED_AND_STRAY)) as page:
+        killed, stray = (float(link.split()[2]) for link in texts(page, "a.moment"))
+        assert_closes_in_on(killed)
+        page.click("#finding-1 a.moment")
+        page.get_by_role("button", name="Whole run").click()
+        assert_closes_in_on(stray)
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_figures_of_a_chosen_moment_cover_none_of_the_chart(chromium, generated, width):
+    with chromium(generated(LEAK), viewport={"width": width, "height": 800}) as page:
+        page.click("a.moment")
+        [tip], [plot] = boxes(page, ".tip:not([hidden])"), boxes(page, ".plot:focus .u-over")
+        assert tip["top"] >= plot["bottom"]
+        assert is_on_screen(page, ".tip:not([hidden])")

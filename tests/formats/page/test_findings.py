@@ -82,6 +82,19 @@ def test_the_parts_of_an_imbalance_add_up(chromium, example):
     assert first + sum(parts) == pytest.approx(whole, rel=0.015)
 
 
+@pytest.mark.torch
+def test_one_new_error_is_one_new_finding_and_its_names_are_code(chromium, example, node):
+    before = node.dir / "before"
+    node.python("import minicuda; minicuda.alloc(1)", env={"GPUWATCH_DIR": before})
+    example("loss-keeps-graph")
+    with chromium(page_of(node, "--baseline", before, "--fail-on=warning", status=1)) as page:
+        assert words(page, "h1") == "✕ Gate failed: 1 error"
+        assert ": 1 new finding, 0 gone" in words(page, "#baseline")
+        assert words(page, "#gate h3").endswith("is met by 1 new finding")
+        assert texts(page, "#baseline td code") == ["total"]
+        assert "`" not in words(page, "body")
+
+
 def test_a_failed_gate_is_the_verdict_and_a_healthy_run_has_no_empty_section(either, node):
     source = "import sys, minicuda as c; c.alloc(int(sys.argv[1]) * c.MiB); c.launch()"
     script, before = node.write("train.py", source), node.dir / "before"
@@ -104,3 +117,12 @@ def test_a_job_that_opened_no_context_still_has_a_page(chromium, node):
     node.python("import minicuda; minicuda.init()")
     with chromium(page_of(node)) as page:
         assert "No process held memory" in words(page, "#memory")
+
+
+def test_an_exception_is_the_verdict_with_its_line(chromium, node):
+    script = node.write("train.py", "import minicuda\nminicuda.alloc(1)\nint('x')  # raises")
+    node.python(script, status=1)
+    with chromium(page_of(node)) as page:
+        assert "failed" in words(page, "h1")
+        assert "ValueError" in words(page, "#findings")
+        assert f"train.py:{line_of(script, 'raises')}" in words(page, "#findings")

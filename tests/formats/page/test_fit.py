@@ -7,8 +7,8 @@ from .support import boxes, in_a_browser, sizes, texts, words
 pytestmark = in_a_browser
 
 
-def fit(node, *arguments, status):
-    options = ["--memory", "4GiB", "--format", "html", "-o", "fit.html"]
+def fit(node, *arguments, status, card="--memory=4GiB"):
+    options = [card, "--format", "html", "-o", "fit.html"]
     node.run(GPUWATCH, "fit", *options, *arguments, status=status, record=False)
     return node.dir / "fit.html"
 
@@ -42,3 +42,10 @@ def test_a_job_that_used_no_gpu_has_its_answer_and_its_last_words(either, node):
         assert words(page, "#fit pre") == "<img src=x> broke"
         assert texts(page, "nav a") == ["Answer"]
         assert "1970" not in words(page, "body")
+
+
+def test_a_cards_size_is_one_figure_and_what_its_driver_leaves_is_called_usable(chromium, node):
+    script = node.write("train.py", "import minicuda as c; c.alloc(1 << 30); c.launch()")
+    with chromium(fit(node, "--", node.interpreter, script, status=0, card="--gpu=t4")) as page:
+        assert words(page, ".limit").endswith(": 15.0 GiB")
+        assert words(page, ".peaks").endswith("capacity 14.6 GiB usable of 15.0 GiB")

@@ -106,6 +106,23 @@ def test_a_missing_rank_has_its_node(either, generated):
         assert words(page, ".matrix [aria-current] th") == "rank 23 left no trace"
 
 
+def test_the_node_of_a_missing_rank_is_marked_after_a_failure_too(chromium, generated):
+    with chromium(generated("--ranks 32 --seconds 60 --killed 2 --missing 23")) as page:
+        assert "missing-ranks" in words(page, ".finding.note")
+        assert page.get_attribute(".nodes .lacks", "title") == "node0002 (note)"
+        assert words(page, "#lacking") == "Dashed: node0002 has no trace of rank 23."
+
+
+def test_a_zoom_stays_with_its_node(chromium, generated):
+    with chromium(generated(KILLED_AND_STRAY)) as page:
+        page.select_option("#node", index=1)
+        whole = words(page, "#range")
+        page.click("#finding-0 a.moment")
+        page.press(".plot:focus", "+")
+        page.select_option("#node", index=1)
+        assert words(page, "#range") == whole
+
+
 def test_a_rank_of_a_node_that_left_no_trace_is_given_no_other_node(chromium, node):
     job = ["--ranks", 24, "--seconds", 1]
     node.run(RELEASE / "generate-traces", node.trace_dir, *job, record=False)
@@ -114,6 +131,8 @@ def test_a_rank_of_a_node_that_left_no_trace_is_given_no_other_node(chromium, no
         page.fill("#rank", "8")
         assert words(page, "#found") == "rank 8 left no trace, and the traces do not show its node"
         assert texts(page, "a.node") == []
+        assert words(page, "#lacking").endswith("is known to have ranks 8-15.")
+        assert texts(page, ".nodes .lacks") == ["?"]
 
 
 def test_any_rank_can_be_looked_up(either, generated):
@@ -123,5 +142,9 @@ def test_any_rank_can_be_looked_up(either, generated):
         assert value(page, "#node") == "node0025"
         assert words(page, ".matrix [aria-current] th").startswith("rank 203")
         assert value(page, "#flame select").startswith("GPU 3,")
+        assert "rank 203 tensors" in texts(page, ".chart .legend")[0]
+        assert is_on_screen(page, ".chart[aria-current]") and is_on_screen(page, "#rank")
+        page.fill("#rank", "205")
+        assert texts(page, ".chart h3")[0] == "GPU 5"
         page.fill("#rank", "256")
         assert words(page, "#found") == "the traces have no rank 256"

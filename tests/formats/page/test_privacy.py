@@ -1,36 +1,35 @@
 """Text from a trace stays text, and --redact leaves no private word in the file."""
 
+import json
 import re
 
-from harness import LIBRARY, ROOT
+from harness import MiB
 from harness.jobs import HOSTILE_FUNCTION, HOSTILE_HOST, starve_with_hostile_names
 
 from .support import in_a_browser, page_of, texts, value, words
 
 pytestmark = in_a_browser
 
-PROGRAMS = ROOT / "tests/programs"
-KEEPER = """
-    import sys
-    sys.dont_write_bytecode = True
-    sys.path.append(sys.argv[1])
-    from little_torch import Module, Parameter, Tensor, refuse
 
-    def run_of_wombatuser():
-        refuse()
-
-    results = {sys.argv[2]: Tensor(300)}
-    models = {sys.argv[3]: Module(quokkahost_head=Module(weight=Parameter(200)))}
-    run_of_wombatuser()
-"""
-
-
-def take_census(node, *keys, rank=0):
-    c10 = node.compile(PROGRAMS / "little_c10.c", "-shared", cuda=False)
-    preloads = node.env()["LD_PRELOAD"].replace(str(LIBRARY), f"{LIBRARY}:{c10}")
-    env = {"LD_PRELOAD": preloads, "USER": "wombatuser", "GPUWATCH_RUN": "numbatrun"}
+def take_census(node, first_key, second_key, rank=0):
+    """A trace with a census whose keys are anything, as one from elsewhere can have."""
+    env = {"USER": "wombatuser", "GPUWATCH_RUN": "numbatrun"}
     env |= {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": 2}
-    node.python(node.write("wombatuser/train.py", KEEPER), PROGRAMS, *keys, env=env)
+    source = "import minicuda\ndef run_of_wombatuser(): minicuda.alloc(1)\nrun_of_wombatuser()"
+    job = node.python(node.write("wombatuser/train.py", source), env=env)
+    model = ["models", f"[{second_key!r}]"]
+    census = {
+        "ev": "census", "t": 1, "trigger": "request", "complete": True,
+        "holders": [{"path": ["results", f"[{first_key!r}]"]}, {"path": model}],
+        "modules": [{"path": model}, {"path": [".quokkahost_head"], "parent": 0}],
+        "rows": [
+            {"gpu": 0, "holder": 0, "bytes": 300 * MiB, "tensors": 1},
+            {"gpu": 0, "holder": 1, "role": "weights", "module": 1, "bytes": MiB, "tensors": 1},
+        ],
+    }  # fmt: skip
+    [trace] = node.trace_dir.glob(f"*pid{job.pid}-*")
+    with trace.open("a") as file:
+        file.write(json.dumps(census) + "\n")
 
 
 def test_hostile_names_stay_text(chromium, node):
@@ -51,11 +50,7 @@ def test_hostile_names_stay_text(chromium, node):
 
 
 def test_a_hostile_key_stays_text(either, node):
-    take_census(node, "first_key", "second_key")
-    # The recorder writes only plain keys, but a trace can come from anyone.
-    [trace] = node.trace_files()
-    text = trace.read_text().replace("first_key", "<img src=x>")
-    trace.write_text(text.replace("second_key", "</script><b>"))
+    take_census(node, "<img src=x>", "</script><b>")
     with either(page_of(node)) as page:
         assert "results['<img src=x>']" in texts(page, ".census td code")
         assert "models['</script><b>']" in words(page, ".modules")
@@ -81,8 +76,9 @@ def test_a_redacted_page_has_no_host_user_or_key(either, node):
     file = page_of(node, "--redact")
     assert [word for word in [*private, str(node.dir)] if word in file.read_text().lower()] == []
     with either(file) as page:
-        assert "results[*]" in texts(page, ".census td code")
-        assert "models[*].redacted_head" in words(page, ".modules")
+        assert "results[<key 1>]" in texts(page, ".census td code")
+        assert "models[<key 2>].redacted_head" in words(page, ".modules")
+        assert words(page, "header #redacted").startswith("● redacted")
         page.fill("#rank", "1")
         assert words(page, "#found").startswith("rank 1: host-2,")
         assert value(page, "#node").startswith("host-2")

@@ -1,7 +1,7 @@
 //! A GPU's memory over time: its processes' timelines on one axis.
 
 use gpuwatch_analysis::words::distinct;
-use gpuwatch_analysis::{End, Mark, MarkKind, Process, ProcessGpu, Report};
+use gpuwatch_analysis::{End, Mark, MarkKind, Process, ProcessGpu, Report, Span};
 
 /// From this time on, this many bytes.
 pub type Step = (u64, u64);
@@ -62,14 +62,15 @@ pub fn divided(process: &Process, used: &ProcessGpu) -> [Vec<Step>; 3] {
     let borders = used
         .spans
         .iter()
-        .filter_map(|span| span.until_us.checked_add(1));
+        .filter_map(|span| span.until_us.checked_add(1))
+        .chain([process.end_us]);
     let mut parts: [Vec<Step>; 3] = Default::default();
     for at in distinct(held.iter().map(|step| step.0).chain(borders)) {
         let before = &held[..held.partition_point(|step| step.0 <= at)];
         let live = before.last().map_or(0, |step| step.1);
-        let span = used
-            .spans
-            .get(used.spans.partition_point(|span| span.until_us < at));
+        // A span has its highest figure, but the last line shows what was held then.
+        let is_over = |span: &Span| span.until_us < at + u64::from(at == process.end_us);
+        let span = used.spans.get(used.spans.partition_point(is_over));
         let (tensors, other) = span.map_or((0, live), |span| (span.tensors, span.other.min(live)));
         let tensors = tensors.min(live - other);
         for (part, bytes) in parts

@@ -255,6 +255,19 @@ pub fn sort_of(used: &SiteUse) -> String {
     used.library.clone().unwrap_or_else(kind)
 }
 
+/// A size that processes can use of a GPU, with the card's own where the report gives that too.
+pub fn capacity(report: &Report, gpu: Option<usize>, usable: u64) -> String {
+    let on_it = report.findings.iter().filter(|it| it.gpu_index == gpu);
+    let ledgers = on_it.filter_map(|finding| finding.evidence.ledger.as_ref()?.total_bytes);
+    let card = report.fit.as_ref().map(|fit| fit.capacity_bytes);
+    match ledgers.chain(card).max() {
+        Some(whole) if whole > usable && bytes(whole) != bytes(usable) => {
+            format!("{} usable of {}", bytes(usable), bytes(whole))
+        }
+        _ => bytes(usable),
+    }
+}
+
 pub fn ledger_title(report: &Report, finding: &Finding) -> String {
     let gpu = finding
         .gpu_index
@@ -265,7 +278,7 @@ pub fn ledger_title(report: &Report, finding: &Finding) -> String {
         .as_ref()
         .and_then(|ledger| ledger.total_bytes);
     let size = size
-        .map(|total| format!(" ({})", bytes(total)))
+        .map(|total| format!(" ({})", capacity(report, finding.gpu_index, total)))
         .unwrap_or_default();
     match finding.id {
         FindingId::ContextFailed => format!("{gpu} when the context was refused{size}"),

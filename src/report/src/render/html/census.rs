@@ -7,6 +7,7 @@ use super::parts::site;
 use crate::render::census::CensusTables;
 
 const MOST_HOLDERS: usize = 40;
+const MOST_GROUPS: usize = 8;
 
 pub fn census(report: &Report, census: &Census) -> Value {
     let (named, rest) = census
@@ -19,6 +20,7 @@ pub fn census(report: &Report, census: &Census) -> Value {
             "function": holder.function, "site": site(holder.site.as_ref()),
         })
     });
+    let groups = census.groups.iter().take(MOST_GROUPS);
     let mut gpus = report.gpus.iter();
     let gpu = gpus.find(|gpu| gpu.uuid.is_some() && gpu.uuid == census.gpu);
     json!({
@@ -30,5 +32,6 @@ pub fn census(report: &Report, census: &Census) -> Value {
         "more": {"count": rest.len(), "bytes": rest.iter().map(|holder| holder.bytes).sum::<u64>()},
         "unnamed": census.tensor_bytes - census.named_bytes,
         "modules": census.modules,
+        "groups": Vec::from_iter(groups.filter(|group| group.bytes >= census.tensor_bytes / 100)),
     })
 }

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::stacks::Stacks;
 use crate::render::history::{self, Stacked};
+use crate::render::summary;
 
 /// Figures in all charts together: some 2 MB.
 const MOST_FIGURES: usize = 250_000;
@@ -35,7 +36,8 @@ pub fn gpus(report: &Report, tones: &[Option<Severity>], stacks: &mut Stacks) ->
         .count()
         .max(1);
     let gpus = report.gpus.iter().zip(users).zip(marks).zip(tones);
-    let chart = gpus.zip(others(report)).map(|((((gpu, users), mut marks), tone), others)| {
+    let gpus = gpus.zip(others(report)).enumerate();
+    let chart = gpus.map(|(index, ((((gpu, users), mut marks), tone), others))| {
         // Two processes' peaks need not have come together.
         let mut holding = users.iter().filter(|(_, used)| used.peak_bytes > 0);
         let alone = holding.next().filter(|_| holding.next().is_none());
@@ -49,7 +51,12 @@ pub fn gpus(report: &Report, tones: &[Option<Severity>], stacks: &mut Stacks) ->
         });
         marks.truncate((MOST_MARKS / charts).max(16));
         let rows = (MOST_FIGURES / charts / (bands.len() + 1)).clamp(12, 6000);
-        stacked.thin(rows, marks.iter().map(|mark| mark.at_us));
+        let findings = report
+            .findings
+            .iter()
+            .filter(|it| it.gpu_index == Some(index));
+        let moments = findings.filter_map(|finding| finding.at_us);
+        stacked.thin(rows, marks.iter().map(|mark| mark.at_us).chain(moments));
         for (band, steps) in bands.iter_mut().zip(&mut stacked.bands) {
             // The chart starts from nothing and goes on to the run's end.
             steps.insert(0, 0);
@@ -72,8 +79,11 @@ pub fn gpus(report: &Report, tones: &[Option<Severity>], stacks: &mut Stacks) ->
                 "stack": stack,
             })
         });
+        let capacity = gpu
+            .total_bytes
+            .map(|total| summary::capacity(report, Some(index), total));
         json!({
-            "tensors": tensors, "others": others,
+            "tensors": tensors, "others": others, "capacity": capacity,
             "label": gpu.label, "name": gpu.name, "uuid": gpu.uuid, "node": gpu.node, "tone": tone,
             "total": gpu.total_bytes, "peak": gpu.peak_bytes,
             "times": differences(&times), "bands": bands, "marks": marks.collect::<Vec<_>>(),

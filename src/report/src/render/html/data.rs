@@ -1,7 +1,7 @@
 //! What the page's script is given.
 
 use gpuwatch_analysis::words;
-use gpuwatch_analysis::{End, MarkKind, Process, Report, Role, Severity, Site};
+use gpuwatch_analysis::{End, Process, Report, Role, Severity, Site};
 use serde_json::{Value, json};
 
 use super::parts::table;
@@ -35,10 +35,6 @@ pub fn page(report: &Report) -> Value {
     let findings =
         Vec::from_iter(told.map(|group| findings::finding(report, group, &nodes, &mut stacks)));
     let gpus = charts::gpus(report, &summary::gpu_severities(report), &mut stacks);
-    let mut contexts = report
-        .marks
-        .iter()
-        .filter(|mark| matches!(mark.kind, MarkKind::Context | MarkKind::StrayContext));
     let baseline = report.baseline.as_ref().map(|comparison| {
         let changes = Changes::new(report, comparison, 32);
         json!({
@@ -67,11 +63,12 @@ pub fn page(report: &Report) -> Value {
         "headline": summary::headline(report),
         "tone": tone(report),
         "gates": report.failed_gates,
+        "redacted": report.redacted,
+        "absent": nodes::absent(report, &nodes),
         "command": words::command(&report.run.command, 100),
         "facts": facts,
         "world": report.run.world_size,
         "seconds": report.run.duration_us as f64 / 1e6,
-        "busy_from": contexts.next().map_or(0, |mark| mark.at_us) as f64 / 1e6,
         "attempts": summary::attempts(report),
         "hang": hang(report),
         "gaps": summary::gaps(report),

@@ -54,6 +54,7 @@ pub fn finding(
         "remedies": remedies.collect::<Vec<_>>(),
         "gpu": gpu(report, lead), "nodes": places, "at": lead.at_us,
         "goes_on": lead.id == FindingId::MemoryGrowth,
+        "at_peak": lead.id == FindingId::GpuImbalance,
         "stack": stacks.add(lead.evidence.stack.as_ref()),
         "culprit_stack": stacks.add(lead.evidence.culprit_stack.as_ref()),
         "ledger": lead.evidence.ledger.as_ref().map(|found| ledger(report, lead, found, stacks)),

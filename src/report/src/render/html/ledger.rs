@@ -30,6 +30,7 @@ pub fn ledger(report: &Report, finding: &Finding, ledger: &Ledger, stacks: &mut 
     json!({
         "title": summary::ledger_title(report, finding), "total": ledger.total_bytes,
         "request": finding.bytes.filter(|_| finding.id == FindingId::OutOfMemory),
+        "refused": finding.request, "dominant": finding.dominant,
         "rows": rows.collect::<Vec<_>>(), "parts": parts(ledger, stacks),
         "census": ledger.census.as_ref().map(|found| census(report, found)),
     })

@@ -58,6 +58,9 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     // Some CI servers show their artefacts with scripts turned off.
     let mut plain = Vec::new();
     text::write(report, &Style::plain(), &mut plain)?;
+    if report.redacted {
+        writeln!(plain, "This report is redacted.")?;
+    }
     for reason in &report.failed_gates {
         writeln!(plain, "gpuwatch: {}", clean(reason))?;
     }

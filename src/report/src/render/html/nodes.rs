@@ -1,10 +1,10 @@
 //! The job node by node: its GPUs, its ranks, traced or not, and its call sites.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use gpuwatch_analysis::words::distinct;
+use gpuwatch_analysis::words::{distinct, numbered};
 use gpuwatch_analysis::{FindingId, Frame, Holder, Report, Role, Severity, Stack};
 
 use super::stacks::Stacks;
@@ -18,6 +18,8 @@ pub struct Node<'a> {
     host: &'a str,
     tone: Option<Severity>,
     gpus: Vec<usize>,
+    /// The last line of any of its processes.
+    until: u64,
     /// The ranks, and whoever else used a GPU.
     pub processes: Vec<usize>,
     /// Ranks without a trace that belong here, going by those around them.
@@ -41,22 +43,22 @@ pub fn nodes<'a>(report: &'a Report, stacks: &mut Stacks) -> Vec<Node<'a>> {
     for (index, process) in report.processes.iter().enumerate() {
         let node = &mut nodes[process.node];
         node.host = process.host.as_deref().unwrap_or("an unnamed node");
+        node.until = node.until.max(process.end_us);
         if process.role == Role::Rank || !process.gpus.is_empty() {
             node.processes.push(index);
         }
     }
     for finding in &report.findings {
         let tone = Some(finding.severity).filter(|&severity| severity > Severity::Note);
-        let mut hit = Vec::from_iter(
-            finding
-                .processes
-                .iter()
-                .map(|&process| report.processes[process].node),
-        );
+        let hit = finding
+            .processes
+            .iter()
+            .map(|&process| report.processes[process].node);
         if finding.id == FindingId::MissingRanks {
             for (node, rank) in places(report, &finding.ranks) {
                 nodes[node].missing.push(rank);
-                hit.push(node);
+                // Even after a failure, when the finding is a note, this is the node to look at.
+                nodes[node].tone = nodes[node].tone.max(Some(finding.severity));
             }
         }
         for node in hit {
@@ -71,6 +73,16 @@ pub fn nodes<'a>(report: &'a Report, stacks: &mut Stacks) -> Vec<Node<'a>> {
         }
     }
     nodes
+}
+
+/// The ranks without a trace that belong to none of the nodes, such as "ranks 8-15".
+pub fn absent(report: &Report, nodes: &[Node]) -> Option<String> {
+    let placed = HashSet::<&u32>::from_iter(nodes.iter().flat_map(|node| &node.missing));
+    let findings = report.findings.iter();
+    let missing = findings.filter(|finding| finding.id == FindingId::MissingRanks);
+    let ranks = missing.flat_map(|finding| &finding.ranks);
+    let ranks = distinct(ranks.filter(|rank| !placed.contains(rank)).copied());
+    (!ranks.is_empty()).then(|| numbered("rank", ranks))
 }
 
 /// The nodes of ranks that left no trace. They are known only if each node has a row of ranks.

@@ -64,8 +64,14 @@ function levelsOf(gpu, alone) {
   const stepAt = (seconds) => Math.max(0, times.findLastIndex((time) => time <= seconds));
   const others = alone != null ? [] : gpu.others.map(({ at, rows }) => ({ seconds: at / 1e6, rows, base: totals[stepAt(at / 1e6)] }));
   const highest = largest([...(tops.at(-1) ?? []), ...others.map(({ base, rows }) => base + total(rows))], 1024);
-  return { times, values, drawn, tops, totals, stepAt, others, highest };
+  // The cache stays at its highest long after the tensors have, so where there are tensors they say when the peak was.
+  const tensors = values.filter((_, band) => gpu.bands[band].part === "tensors");
+  const levels = tensors.length ? times.map((_, at) => total(tensors, (band) => band[at])) : totals;
+  return { times, values, drawn, tops, totals, stepAt, others, highest, peak: times[levels.indexOf(largest(levels))] };
 }
+
+/** When a finding happened, in seconds. The trace gives only the sample before a peak, so that is read off the chart. */
+const momentOf = ({ gpu, at, at_peak: atPeak }) => (atPeak && report.gpus[gpu].bands.length ? levelsOf(report.gpus[gpu]).peak : at / 1e6);
 
 function markText(mark) {
   const site = mark.stack == null ? null : report.stacks[mark.stack].site;
@@ -120,7 +126,7 @@ function drawOverlay(plot, gpu) {
     pen.strokeStyle = pen.fillStyle = token("--ink");
     pen.setLineDash([6 * scale, 4 * scale]);
     line(box.left, y, box.left + box.width, y);
-    pen.fillText(`capacity ${size(gpu.total)}`, box.left + 4 * scale, y - 3 * scale);
+    pen.fillText(`capacity ${gpu.capacity}`, box.left + 4 * scale, y - 3 * scale);
   }
   pen.textAlign = "center";
   // Of like marks that would overlap, the last stands for all.

@@ -94,8 +94,21 @@ function modulesBlock(census) {
     el("p.soft.small", "A module includes those in it, and * stands for many. Activations are inferred from stacks."));
 }
 
+const tensorForm = ({ dtype, shape }) => [dtype, shape && `[${shape.join(", ")}]`].filter(Boolean).join(" ");
+
+function groupsTable({ groups, bytes }) {
+  const row = (group) => {
+    const [role, colour] = ROLES[group.role ?? "other"];
+    const facts = [count(group.count, "tensor"), group.role && group.role !== "other" && role, group.saved_by && `saved by ${group.saved_by}`];
+    return [[el("code.name", tensorForm(group)), group.kind && [" ", el("b.small", group.kind)], el("div.soft.small", facts.filter(Boolean).join(", "))],
+      size(group.bytes), stackedBar("div.bars", [{ label: role, bytes: group.bytes, fill: `var(${colour})` }], bytes)];
+  };
+  return el("div.groups", table("Shapes", [["Shape", "lead"], ["Size", "figure"], ["Share", "share"]], groups.map(row)));
+}
+
 function censusDetail(census) {
-  return el("div.halves.census", holdersTable(census), census.modules.length > 0 && modulesBlock(census));
+  return [el("div.halves.census", holdersTable(census), census.modules.length > 0 && modulesBlock(census)),
+    census.groups.length > 0 && groupsTable(census)];
 }
 
 function censusSection() {
@@ -106,5 +119,5 @@ function censusSection() {
   const rest = !report.fit && census.bytes >= census.capacity / 10 ? census.capacity - census.bytes : 0;
   if (rest > 0) parts.push({ label: "rest of the GPU, used or free", bytes: rest, look: "empty" });
   return section("census", "Tensors", report.fit && "On the fullest GPU, in the trial that gave the need.",
-    el("div.card.pile", el("h3", census.title), stackedBar("div.strip", parts, total(parts)), partsLegend(parts), censusDetail(census)));
+    el("div.card.pile", el("h3", prose(census.title)), stackedBar("div.strip", parts, total(parts)), partsLegend(parts), censusDetail(census)));
 }

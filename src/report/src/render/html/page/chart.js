@@ -3,11 +3,11 @@
 const CHART_HEIGHT = 230;
 
 function chartHeading(gpu, ceiling) {
-  const figure = (label, bytes) => el("span", el("span.soft", `${label} `), el("b", size(bytes)));
+  const figure = (label, bytes, text = size(bytes)) => el("span", el("span.soft", `${label} `), el("b", text));
   const peaks = gpu.tensors == null || size(gpu.tensors) === size(gpu.peak) ? [figure("peak allocated", gpu.peak)]
     : [figure("peak in tensors", gpu.tensors), figure("with cache and libraries", gpu.peak)];
   return el("div.row", el("h3", gpu.label), el("span.soft.small", { title: gpu.uuid }, gpu.name), gpu.tone && badge(gpu.tone),
-    el("span.row.push.small.peaks", peaks, gpu.total > ceiling && figure("capacity", gpu.total)));
+    el("span.row.push.small.peaks", peaks, gpu.total > ceiling && figure("capacity", gpu.total, gpu.capacity)));
 }
 
 function chartLegend(index, alone) {
@@ -39,7 +39,7 @@ function followTouch(plot, point) {
 }
 
 /** Draws a GPU's chart in `card`, which is on the page already. `top` is the most that it must show. */
-function chart(card, index, { times, values, drawn, tops, totals, stepAt, others }, top, alone) {
+function chart(card, index, { times, values, drawn, tops, totals, stepAt, others, peak }, top, alone) {
   const gpu = report.gpus[index];
   // With room for the capacity's label.
   const ceiling = (1 + 20 / (CHART_HEIGHT - 66)) * top;
@@ -68,9 +68,10 @@ function chart(card, index, { times, values, drawn, tops, totals, stepAt, others
       gpu.marks.filter((mark) => near(mark.at / 1e6)).slice(0, 6)
         .map((mark) => el("div", `${MARKS[mark.kind][0]} ${markText(mark)}`)));
     tip.hidden = false;
-    const beside = onLeft ? left - 16 - tip.offsetWidth : left + 16;
+    // What leads to a chosen moment, and what follows it, must stay in sight.
+    const beside = pinned ? left - tip.offsetWidth / 2 : onLeft ? left - 16 - tip.offsetWidth : left + 16;
     tip.style.left = `${Math.max(0, Math.min(beside, card.clientWidth - tip.offsetWidth))}px`;
-    tip.style.top = `${holder.offsetTop + 24}px`;
+    tip.style.top = `${holder.offsetTop + (pinned ? CHART_HEIGHT : 24)}px`;
   }
 
   /** A pixel can span many steps: the pointer takes the highest, so that it can find a peak. */
@@ -86,6 +87,7 @@ function chart(card, index, { times, values, drawn, tops, totals, stepAt, others
   function point(seconds) {
     const span = range[1] - range[0];
     pinned = true;
+    chosenMoment = seconds;
     if (seconds < range[0] || seconds > range[1]) zoom(seconds - span / 2, seconds + span / 2);
     // A new scale takes effect in a microtask.
     queueMicrotask(() => {
@@ -136,7 +138,7 @@ function chart(card, index, { times, values, drawn, tops, totals, stepAt, others
   followTouch(plot, point);
   holder.addEventListener("blur", () => (tip.hidden = true));
   holder.addEventListener("keydown", (event) => {
-    const at = now ?? range[0];
+    const at = now ?? (event.key.startsWith("Arrow") ? range[0] : interest(index));
     const stride = event.shiftKey ? (range[1] - range[0]) / 10 : 0;
     const closer = () => { zoomBy(0.5, at); point(at); };
     const action = {
@@ -144,7 +146,7 @@ function chart(card, index, { times, values, drawn, tops, totals, stepAt, others
       ArrowLeft: () => point(stops.findLast((stop) => stop < at - stride) ?? stops[0]),
       Home: () => point(stops[0]),
       End: () => point(stops.at(-1)),
-      p: () => point(times[totals.indexOf(largest(totals))]),
+      p: () => point(peak),
       "+": closer,
       "=": closer,
       "-": () => { zoomBy(2, at); point(at); },
@@ -155,5 +157,5 @@ function chart(card, index, { times, values, drawn, tops, totals, stepAt, others
     event.preventDefault();
     action();
   });
-  return { index, card, holder, plot, point };
+  return { index, card, holder, plot, point, peak };
 }

@@ -38,17 +38,17 @@ function table(name, columns, rows) {
   const classes = columns.map(([, ...names]) => names.map((each) => `.${each}`).join(""));
   return scroller(name, el("table.lined",
     el("thead", el("tr", columns.map(([heading], at) => el(`th${classes[at]}`, { scope: "col" }, heading)))),
-    el("tbody", rows.map((row) => el("tr", row.map((cell, at) => el(`td${classes[at]}`, { "data-heading": columns[at][0] }, cell || null)))))));
-}
-
-/** A table whose cells are the text report's. */
-function plainTable({ columns, rows }) {
-  const kind = ({ title, figures }, at) => (figures ? [title, "figure", "named"] : [title, ...(at && title === "Memory" ? ["named"] : ["below"])]);
-  return table(columns.map((column) => column.title).join(", "), columns.map(kind), rows);
+    el("tbody", rows.map((row) => el("tr", row.map((cell, at) => el(`td${classes[at]}`, { "data-heading": columns[at][0] }, cell && [cell].flat().filter((part) => part !== ""))))))));
 }
 
 /** A sentence, with what it has between backticks as code. */
 const prose = (text) => text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? el("code.name", part) : part));
+
+/** A table whose cells are the text report's. */
+function plainTable({ columns, rows }) {
+  const kind = ({ title, figures }, at) => (figures ? [title, "figure", "named"] : [title, ...(at && title === "Memory" ? ["named"] : ["below"])]);
+  return table(columns.map((column) => column.title).join(", "), columns.map(kind), rows.map((row) => row.map(prose)));
+}
 
 /** A list of `[label, ...text]`. */
 const remarks = (lines) => lines.length > 0 && el("dl.remarks", lines.map(([label, ...text]) => [el("dt", label), el("dd", text)]));

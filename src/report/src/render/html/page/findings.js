@@ -31,7 +31,7 @@ function findingCard(finding, number) {
     el("div.row", badge(finding.severity),
       el("code.soft", finding.id, finding.cause && `: ${finding.cause}`),
       finding.at != null && finding.gpu != null &&
-        link("a.push.small.moment", { show: `moment-${number}`, node: report.gpus[finding.gpu].node }, id, `Show at ${clock(finding.at / 1e6)} ↓`)),
+        link("a.push.small.moment", { show: `moment-${number}`, node: report.gpus[finding.gpu].node }, id, `Show at ${clock(momentOf(finding))} ↓`)),
     el("h3", prose(finding.summary)),
     el("div.halves",
       el("div.pile", siteBlock(finding.site),
@@ -43,16 +43,16 @@ function findingCard(finding, number) {
 function gateCard() {
   return report.gates.length > 0 && el("div.card.verdict.error", { id: "gate" },
     el("div.row", badge("error", "gate failed"), report.baseline && link("a.push.small", { show: "baseline" }, "gate", "Show what changed ↓")),
-    report.gates.map((reason) => el("h3", reason)));
+    report.gates.map((reason) => el("h3", prose(reason))));
 }
 
 function findingsSection() {
   const list = (title, lines) => lines.length > 0 &&
-    el("div.card", el("h3", title), el("ul", lines.map((text) => el("li", text))));
+    el("div.card", el("h3", title), el("ul", lines.map((text) => el("li", prose(text)))));
   const cards = [...report.findings.map(findingCard),
     list("The job is waiting", report.hang), list("How it ended", report.attempts), list("What the traces do not show", report.gaps),
   ].filter(Boolean);
   return cards.length > 0 && el("section", { id: "findings", "aria-label": report.findings.length ? "Findings" : "Remarks" },
     el("div.cards", cards),
-    report.try_it && el("div.card.pile", { id: "try-it" }, el("p", report.try_it.text), pasteBlock(report.try_it.code)));
+    report.try_it && el("div.card.pile", { id: "try-it" }, el("p", prose(report.try_it.text)), pasteBlock(report.try_it.code)));
 }

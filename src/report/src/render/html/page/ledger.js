@@ -49,13 +49,22 @@ function ledgerTable({ total: capacity, rows }) {
   const whole = capacity ?? total(rows);
   const bar = (row) => stackedBar("div.bars", [{ label: row.what, bytes: row.bytes, ...KINDS[row.kind](row, false), ...(row.kind === "tensors" && { fill: "var(--note)" }) }], whole);
   return table("Ledger", [["Holder"], ["What", "lead"], ["Size", "figure"], ["Share", "share"], ["From", "code", "below"]],
-    rows.map((row) => [row.owner, [row.what, row.basis !== "measured" && el("span.soft", ` (${row.basis})`)], size(row.bytes), bar(row), row.site]));
+    rows.map((row) => [row.owner, [prose(row.what), row.basis !== "measured" && el("span.soft", ` (${row.basis})`)], size(row.bytes), bar(row), row.site]));
+}
+
+/** The tensor that was refused, and the like tensors that explain the most. */
+function refusedTensors({ refused, dominant }) {
+  const form = (tensor) => tensorForm(tensor) && el("code.name", tensorForm(tensor));
+  return remarks([
+    refused && ["refused", form(refused), refused.operator && [" in ", el("code", refused.operator)]],
+    dominant && ["largest", `${size(dominant.bytes)} in ${count(dominant.count, "tensor")} like `, form(dominant), dominant.kind && `: ${dominant.kind}`],
+  ].filter(Boolean));
 }
 
 function ledgerCard({ ledger }) {
   const census = ledger.census?.bytes > 0 && ledger.census;
-  return el("div.card.pile", el("h3", ledger.title), ledgerBar(ledger),
-    census && [el("h4", census.title), censusDetail(census)],
+  return el("div.card.pile", el("h3", ledger.title), ledgerBar(ledger), refusedTensors(ledger),
+    census && [el("h4", prose(census.title)), censusDetail(census)],
     el("h4", "The whole GPU, line by line"), ledgerTable(ledger));
 }
 

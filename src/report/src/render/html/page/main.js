@@ -5,7 +5,12 @@ let shownNode = null;
 
 /** `gpu` is by default that of the node's first finding, and `rank` one to mark. */
 function showNode(node, gpu = report.findings.find((finding) => report.gpus[finding.gpu]?.node === node)?.gpu, rank = null) {
-  if (node !== shownNode) drawCharts(node);
+  const chosen = rank == null ? null : gpu;
+  if (node !== shownNode) [range, chosenMoment] = [busyRange(node), null];
+  if (node !== shownNode || chosen !== chosenGpu) {
+    chosenGpu = chosen;
+    drawCharts(node);
+  }
   shownNode = node;
   picker.show(node, rank != null);
   fill(byNode.grid, grid(node, rank));
@@ -16,6 +21,8 @@ function showNode(node, gpu = report.findings.find((finding) => report.gpus[find
 const picker = nodePicker((node, gpu, rank) => {
   showNode(node, gpu, rank);
   address.write({ node, show: "nodes" });
+  // The field stays in sight, as more digits may follow.
+  if (rank != null && charts[0]?.card.getBoundingClientRect().bottom > innerHeight) picker.element.scrollIntoView();
 });
 
 /** `show` is an element's id, or "moment-" and a finding's number. */
@@ -77,9 +84,11 @@ document.body.append(
     el("div.row.top", el("span.brand", "gpuwatch"),
       el("nav.push.small", sections.map((each) => link("a", { show: each.id }, null, each.getAttribute("aria-label")))), themeButton),
     el("h1", el(`span.toned.${report.tone}`, { "aria-hidden": true }, `${SIGNS[report.tone]} `), headline),
-    el("p.soft", report.command && [el("code", report.command), report.facts.length > 0 && " · "], report.facts.join(" · "))),
+    el("p.soft", report.command && [el("code", report.command), report.facts.length > 0 && " · "], report.facts.join(" · ")),
+    report.redacted && el("p.small", { id: "redacted" }, badge("note", "redacted"),
+      el("span.soft", " Host and user names, directories, arguments and source text are left out."))),
   el("main", gateCard(), sections),
-  el("footer.soft.small", report.footer.map((text) => el("p", text))));
+  el("footer.soft.small", report.footer.map((text) => el("p", prose(text)))));
 showView(address.read());
 // The theme is not a step that Back undoes.
 addEventListener("popstate", () => {

@@ -3,8 +3,29 @@
 const WHOLE = [0, Math.max(report.seconds, 0.001) * 1.01];
 
 let charts = [];
-// At first the charts leave out the imports and downloads that come before any context.
-let range = [Math.max(0, report.busy_from - 0.03 * (report.seconds - report.busy_from)), WHOLE[1]];
+let range = WHOLE;
+/** The moment that a link, a key or a tap last pointed to. */
+let chosenMoment = null;
+/** The GPU of the rank that was looked up. Its chart comes first. */
+let chosenGpu = null;
+
+/** The time that a node was at work. The imports and downloads before its first context are left out. */
+function busyRange(node) {
+  const gpus = report.nodes[node].gpus.map((gpu) => report.gpus[gpu]);
+  const opened = gpus.flatMap((gpu) => gpu.marks).filter((mark) => ["context", "stray-context"].includes(mark.kind));
+  const from = opened.length ? Math.min(...opened.map((mark) => mark.at / 1e6)) : 0;
+  const to = report.nodes[node].until / 1e6;
+  const margin = Math.max(0.03 * (to - from), 0.001);
+  return [Math.max(0, from - margin), Math.min(WHOLE[1], to + margin)];
+}
+
+/** Where zooming leads: the chosen moment, a finding's or a peak, whichever is first to be in view. */
+function interest(gpu) {
+  const shown = charts.filter((each) => gpu == null || each.index === gpu);
+  const findings = report.findings.filter((finding) => finding.at != null && shown.some((each) => each.index === finding.gpu));
+  const moments = [chosenMoment, ...findings.map(momentOf), ...shown.map((each) => each.peak)];
+  return moments.find((at) => at != null && at >= range[0] && at <= range[1]) ?? (range[0] + range[1]) / 2;
+}
 
 function zoom(from, to) {
   const span = Math.min(WHOLE[1], Math.max(to - from, 1e-5));
@@ -14,7 +35,7 @@ function zoom(from, to) {
   document.getElementById("range").textContent = `${clock(range[0], span / 100)} to ${clock(Math.min(range[1], report.seconds), span / 100)}`;
 }
 
-function zoomBy(factor, centre = (range[0] + range[1]) / 2) {
+function zoomBy(factor, centre = interest()) {
   zoom(centre - (centre - range[0]) * factor, centre + (range[1] - centre) * factor);
 }
 
@@ -40,10 +61,10 @@ function scaleTop(gpus) {
 
 function drawCharts(node) {
   const all = report.nodes[node].gpus.filter((gpu) => report.gpus[gpu].bands.length > 0 || report.gpus[gpu].others.length > 0);
-  const lead = report.findings.find((finding) => all.includes(finding.gpu) && finding.severity !== "note")?.gpu;
+  const lead = all.includes(chosenGpu) ? chosenGpu : report.findings.find((finding) => all.includes(finding.gpu) && finding.severity !== "note")?.gpu;
   const gpus = lead == null ? all : [lead, ...all.filter((gpu) => gpu !== lead)];
   const odd = (gpus.length - (lead != null)) % 2 ? gpus.at(-1) : null;
-  const cards = gpus.map((gpu) => el(`div.card.chart${gpu === lead || gpu === odd ? ".wide" : ""}`, { id: `gpu-${gpu}` }));
+  const cards = gpus.map((gpu) => el(`div.card.chart${gpu === lead || gpu === odd ? ".wide" : ""}`, { id: `gpu-${gpu}`, "aria-current": gpu === chosenGpu || null }));
   const sizes = new Set(gpus.map((gpu) => report.gpus[gpu].total));
   const tops = new Map([...sizes].map((bytes) => [bytes, scaleTop(gpus.map((gpu) => report.gpus[gpu]).filter((gpu) => gpu.total === bytes))]));
   // The page must not shrink meanwhile, or it would scroll.
@@ -60,11 +81,12 @@ function drawCharts(node) {
 }
 
 /** Goes to a finding's moment in its GPU's chart. What grows is shown from there to the end. */
-function showMoment({ gpu, at, goes_on: goesOn }) {
-  const found = charts.find((each) => each.index === gpu);
-  const seconds = at / 1e6;
-  const reach = (report.seconds - report.busy_from) / 4;
-  if (goesOn) zoom(seconds - reach / 8, WHOLE[1]);
+function showMoment(finding) {
+  const found = charts.find((each) => each.index === finding.gpu);
+  const seconds = momentOf(finding);
+  const [from, to] = busyRange(shownNode);
+  const reach = (to - from) / 4;
+  if (finding.goes_on) zoom(seconds - reach / 8, to);
   else zoom(seconds - reach, seconds + reach);
   (found?.holder ?? chartCards).scrollIntoView({ block: "center" });
   found?.holder.focus({ preventScroll: true });

@@ -19,8 +19,15 @@ function nodePicker(choose) {
   const rank = el("input", { id: "rank", type: "number", min: 0, oninput: lookUp });
   const list = el("select", { id: "node", onchange: () => choose(list.selectedIndex) },
     report.nodes.map((node) => el("option", name(node))));
-  const tiles = report.nodes.map((node, index) => el(`button.${node.tone ?? "calm"}`,
+  const tiles = report.nodes.map((node, index) => el(`button.${node.tone ?? "calm"}${node.missing.length ? ".lacks" : ""}`,
     { title: name(node), tabindex: -1, onclick: () => choose(index) }, SIGNS[node.tone]));
+
+  const lacking = report.nodes.filter((node) => node.missing.length > 0);
+  const gaps = [
+    ...lacking.slice(0, NODES_NAMED).map((node) => `${node.host} has no trace of ${node.missing.length > 1 ? "ranks" : "rank"} ${node.missing.join(", ")}`),
+    lacking.length > NODES_NAMED && `${count(lacking.length - NODES_NAMED, "more node")} lack some`,
+    report.absent && `no node that left a trace is known to have ${report.absent}`,
+  ].filter(Boolean);
 
   function lookUp() {
     const number = rank.valueAsNumber;
@@ -32,7 +39,8 @@ function nodePicker(choose) {
   return {
     element: report.nodes.length > 1 && section("nodes", "Nodes", "What follows is about one node at a time.",
       el("div.card", el("div.row", el("label", "Node ", list), el("label", "Find a rank ", rank), answer),
-        el("div.nodes", { "aria-hidden": true }, tiles))),
+        el("div.nodes", { "aria-hidden": true }, tiles, report.absent && el("button.lacks.warning", { disabled: "", title: report.absent }, "?")),
+        gaps.length > 0 && el("p.soft.small.hint", { id: "lacking" }, `Dashed: ${gaps.join("; ")}.`))),
     show(node, byRank) {
       list.selectedIndex = node;
       tiles.forEach((each, index) => each.setAttribute("aria-current", index === node));
