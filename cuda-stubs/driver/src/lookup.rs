@@ -19,7 +19,8 @@ sim_core::fixed_status! { 0 => cuLogsRegisterCallback cuLogsUnregisterCallback c
 
 // Clients insist that these exist. The bare memory calls are the obsolete 32-bit forms.
 sim_core::not_simulated! { NOT_SUPPORTED =>
-    cuGetExportTable cuMemAlloc cuMemFree cuMemsetD32Async cuStreamWriteValue32_v2
+    cuGetExportTable cuMemAlloc cuMemFree cuMemsetD32Async cuStreamWriteValue32
+    cuStreamWriteValue32_v2
     cuDeviceGetDevResource cuDevSmResourceSplitByCount cuDevResourceGenerateDesc
     cuLinkCreate_v2 cuLinkAddData_v2 cuLinkComplete
     cuCtxGetStreamPriorityRange cuGraphNodeSetParams cuIpcOpenEventHandle
