@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import ROOT, line_of, need, wait_until
+from harness import GPUWATCH, ROOT, MiB, line_of, need, wait_until
 from recorder.support import VERSIONS
 
 PROGRAM = ROOT / "tests/programs/endings.py"
@@ -16,6 +16,7 @@ ON_EVERY_PYTHON = {
     "watched": ("Nosy", "watched"),
     "forked": ("ValueError", "fail"),
     "wrapped": ("ValueError", "fail"),
+    "in_pool": ("MemoryError", "in_pool"),
     "reported_by_a_test_runner": None,
 }
 OTHERS = {
@@ -51,7 +52,13 @@ def check(node, python, way, expected):
         str(PROGRAM),
         line,
     )
-    assert (report["run"]["outcome"], report.problems) == ("failed", [])
+    assert report["run"]["outcome"] == "failed"
+    if way == "in_pool":
+        assert report.problems == [("out-of-memory", "framework-pool")]
+        found = {it["name"]: it["bytes"] // MiB for it in report["censuses"][0]["holders"]}
+        assert found == {"kept[*]": 60, "captured": 20, "argument": 10}
+    else:
+        assert report.problems == []
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -105,6 +112,12 @@ def test_a_job_whose_helper_failed_is_not_ok(node):
     assert not node.report_text().startswith("ok")
 
 
+def test_a_command_that_fails_outside_its_traces_is_not_ok(node):
+    job = f"{node.interpreter} -c 'import minicuda; minicuda.launch(9)'; exit 3"
+    report = node.run(GPUWATCH, "run", "--", "sh", "-c", job, record=False, status=3).stdout
+    assert report.startswith("partly failed: the command ended with exit status: 3")
+
+
 @pytest.mark.torch
 def test_a_rank_under_torch_spawn_names_its_own_line(node):
     script = node.script("""
@@ -150,6 +163,7 @@ def test_a_hung_job_keeps_its_table_however_each_rank_is_stopped(node):
         rank.popen.send_signal(number)
         rank.popen.wait()
     assert node.report()["hang"]["mapping_ok"] is True
+    assert "if you stopped the job" in node.report().finding("killed")["fix"]
     rows = [line.split() for line in node.report_text().split("\n") if line.startswith("  rank ")]
     places = {row[1]: word for row in rows for word in row if word.startswith(script.name)}
     first, others = (f"{script.name}:{line_of(script, mark)}" for mark in ("first", "others"))

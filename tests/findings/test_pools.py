@@ -1,8 +1,8 @@
 """Refusals in libraries' own pools, and the census of their arrays.
 
 JAX is real, on its CPU backend. CuPy's arrays and its error are real, over an allocator of the
-test's: its own links a runtime that the simulator cannot serve. The other errors are stand-ins, with
-the words that each library's source has.
+test's: its own links a runtime that the simulator cannot serve. The other errors are stand-ins,
+with the words that each library's source has.
 """
 
 import pytest
@@ -17,7 +17,8 @@ def with_extra(node, name):
 
 
 def holders(census):
-    return {holder["name"]: holder["bytes"] / MiB for holder in census["holders"]}
+    own = (holder for holder in census["holders"] if holder["function"] is None)
+    return {holder["name"]: holder["bytes"] / MiB for holder in own}
 
 
 JAX_JOB = """
@@ -140,7 +141,8 @@ MESSAGES = [
     ("JaxRuntimeError", XLA + "9.00GiB.", 9 * GiB, "smaller batch"),
     (
         "ValueError",
-        "RESOURCE_EXHAUSTED: Failed to allocate request for 1.00GiB (1073741825B) on device ordinal 0",
+        "RESOURCE_EXHAUSTED: Failed to allocate request for 1.00GiB (1073741825B) "
+        "on device ordinal 0",
         GiB + 1,
         "XLA_",
     ),

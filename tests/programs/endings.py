@@ -94,6 +94,44 @@ def watched():
     raise Nosy  # watched
 
 
+class Fields:
+    """Stands in for each of CuPy's classes. Slots, like theirs, are read by C."""
+
+    __slots__ = ("base", "data", "device_id", "dtype", "mem", "ptr", "shape", "size", "type")
+
+    def __init__(self, **fields):
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+
+class Array(Fields):
+    def __init__(self, mib):
+        size = mib * cuda.MiB
+        data = Fields(mem=Fields(ptr=cuda.alloc(size), size=size), device_id=0)
+        super().__init__(data=data, shape=(size // 8,), dtype=Fields(type=float))
+
+    def __del__(self):
+        print("freed", self.shape)
+
+
+def in_pool():
+    """Its census reads frames that have ended: a generator's, and one with a cell."""
+
+    def steps(argument):
+        kept = [Array(30), Array(30)]
+        yield
+        raise MemoryError(  # in_pool
+            f"Out of memory allocating 1,024 bytes (allocated so far: {len(kept)} bytes). {SECRET}"
+        )
+
+    sys.modules["cupy"] = type(sys)("cupy")
+    sys.modules["cupy"].ndarray = Array
+    captured = Array(20)
+    sys.addaudithook(lambda event, _: event.startswith("gc.") and print(event))
+    for _ in steps(Array(10)):
+        print((lambda: captured.shape)())
+
+
 def worker(method):
     process = multiprocessing.get_context(method).Process(target=fail)
     process.start()

@@ -99,7 +99,7 @@ pub fn check_output(format: Format, file: Option<&Path>) -> Result<(), Failure> 
 pub enum Shown<'a> {
     Run(&'a str),
     Newest,
-    /// One that fails a gate, or has the most severe error or warning; of equals, the newest.
+    /// One that fails a gate, has the most severe error or warning, or failed; of equals, the newest.
     Worst,
 }
 
@@ -110,6 +110,8 @@ type Ids = (Option<String>, Option<String>);
 pub struct View<'a> {
     arguments: &'a ViewArgs,
     baseline: Option<Traces>,
+    /// How the recorded command failed. The process that failed need not have a trace.
+    pub failure: Option<String>,
 }
 
 impl<'a> View<'a> {
@@ -131,6 +133,7 @@ impl<'a> View<'a> {
         Ok(Self {
             arguments,
             baseline: baseline.map_err(blame)?,
+            failure: None,
         })
     }
 
@@ -218,7 +221,8 @@ impl<'a> View<'a> {
         let (mut chosen, mut failed, mut uncompared) = (None::<Report>, Vec::new(), Vec::new());
         let badness = |report: &Report| {
             let worst = report.worst().filter(|&worst| worst > Severity::Note);
-            (!report.failed_gates.is_empty(), worst)
+            let has_failed = render::summary::latest_failure(report).is_some();
+            (!report.failed_gates.is_empty(), worst, has_failed)
         };
         for pair in &pairs {
             let report = self.judge(traces, pair)?;
@@ -239,13 +243,17 @@ impl<'a> View<'a> {
         let mut report = chosen.unwrap_or_else(Report::empty);
         if shown == Shown::Worst && pairs.len() > 1 {
             let which = match badness(&report) {
-                (false, None) => "the last job",
+                (false, None, false) => "the last job",
+                (false, None, true) => "one that failed",
                 _ => "the one with the worst finding",
             };
             let runs = pairs.len();
             complain(&format!(
                 "gpuwatch: the command made {runs} runs; this report is on {which}"
             ));
+        }
+        if let Some(last) = report.run.attempts.last_mut() {
+            last.failure = last.failure.take().or(self.failure.take());
         }
         // With no comparison at all, nothing is known to be new.
         if uncompared.len() == pairs.len() {

@@ -58,7 +58,10 @@ pub(super) fn endings(job: &Job, groups: &[Group]) -> Vec<Ending> {
     let is_told = |id: ProcId| {
         let site = exception(job, id).and_then(|exception| exception.site);
         let place = job.place_of.get(&id);
-        let at_line = errors.iter().filter(|error| error.site == site);
+        let is_refusal = job[id].exception().is_some_and(|it| it.refusal.is_some());
+        let at_line = errors
+            .iter()
+            .filter(|error| is_refusal || error.site == site);
         at_line
             .flat_map(|error| &error.processes)
             .any(|it| Some(it) == place)

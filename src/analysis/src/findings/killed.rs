@@ -12,6 +12,8 @@ pub(super) const SIGKILL: i32 = 9;
 const REQUESTS: &[i32] = &[1, 2, 13, 15];
 /// The signals by which a program's own fault ends it.
 const CRASHES: &[i32] = &[4, 5, 6, 7, 8, 11, 31];
+const IF_STOPPED: &str = "nothing, if you stopped the job; otherwise look for a time limit or a \
+                          preemption in the scheduler's log";
 
 pub(super) struct Death<'a> {
     /// The process or, for a child without a trace, its parent.
@@ -153,8 +155,14 @@ pub(super) fn describe(scope: Scope, hits: &[&Death], subject: &Subject, finding
             scope.who(&failed),
             ended_by_launcher(scope, &subject.procs, ""),
         );
-        finding.summary = format!("after {first} failed, {rest}");
-        finding.advise(format!("read the error that {first} printed"), None);
+        if failed.iter().all(|&id| scope[id].was_interrupted()) {
+            let (who, was) = (subject.who(scope), agree(hits.len(), "was", "were"));
+            finding.summary = format!("{who} {was} ended too, when {first} had been told to stop");
+            finding.advise(IF_STOPPED, None);
+        } else {
+            finding.summary = format!("after {first} failed, {rest}");
+            finding.advise(format!("read the error that {first} printed"), None);
+        }
         return finding.facts(json!({"failed_ranks": ranks(scope, &failed)}));
     }
     let (who, was) = (subject.who(scope), agree(hits.len(), "was", "were"));
@@ -262,11 +270,7 @@ fn explain(scope: Scope, death: &Death, finding: &mut Finding) {
             None,
         );
     } else if death.was_asked() {
-        finding.advise(
-            "nothing, if you stopped the job; otherwise look for a time \
-             limit or a preemption in the scheduler's log",
-            None,
-        );
+        finding.advise(IF_STOPPED, None);
     } else if death.signal.is_some_and(|signal| CRASHES.contains(&signal)) {
         let python = trace.stacks().any(|stack| !stack.python.is_empty());
         match python {

@@ -122,9 +122,26 @@ impl CensusTables {
         };
         let roles = census.roles.largest().into_iter();
         let roles = Vec::from_iter(roles.map(|(role, size)| format!("{role} {}", bytes(size))));
+        // Nothing tells what the arrays of JAX or CuPy are for.
+        let (things, roles) = match census.arrays {
+            Some(_) => {
+                holders.iter_mut().for_each(|cells| cells[1].clear());
+                (
+                    "arrays",
+                    Vec::from_iter(
+                        census
+                            .groups
+                            .iter()
+                            .take(3)
+                            .map(|it| format!("{it} ({})", bytes(it.bytes))),
+                    ),
+                )
+            }
+            None => ("tensors", roles),
+        };
         let (label, size) = (&census.label, bytes(census.tensor_bytes));
         Self {
-            title: format!("What keeps the tensors of {label}, {when} ({size}{partial})"),
+            title: format!("What keeps the {things} of {label}, {when} ({size}{partial})"),
             roles: roles.join(", "),
             tables: [
                 Table {

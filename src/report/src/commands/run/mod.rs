@@ -84,7 +84,7 @@ pub fn run(arguments: &RunArgs) -> Result<ExitCode, Failure> {
 /// The job's status, if it started, and the status for a job that succeeded or did not start.
 fn record(
     arguments: &RunArgs,
-    view: View,
+    mut view: View,
     library: &Path,
     directory: &Path,
 ) -> Result<(Option<ExitStatus>, ExitCode), Failure> {
@@ -116,6 +116,7 @@ fn record(
         }
     };
 
+    view.failure = (!status.success()).then(|| format!("the command ended with {status}"));
     let verdict = if nothing_recorded {
         complain("gpuwatch: no report: no process used CUDA with the recorder loaded and on");
         None
