@@ -33,7 +33,7 @@ class Report(Json):
         """All that the findings decide, without the names and sentences in which they say it."""
 
         def line(site: Json | None) -> int | None:
-            return site and site["line"]
+            return site["line"] if site else None
 
         def decided(finding: Json) -> list[Any]:
             holder = finding["holder"] or {}

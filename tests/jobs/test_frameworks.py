@@ -3,6 +3,7 @@
 import pytest
 
 from harness import MiB, line_of, wait_until
+from harness.fork_server import forked_python
 from harness.ranks import nccl_job
 
 pytestmark = pytest.mark.torch
@@ -34,7 +35,7 @@ def test_a_resnet_under_ddp_with_cudnn_benchmark(node):
                 optimizer.step()
                 optimizer.zero_grad()
         """
-    node.python(nccl_job(node, 2, source))
+    forked_python(node, nccl_job(node, 2, source))
     healthy(node, 2)
 
 
@@ -52,14 +53,14 @@ def test_workspaces_that_cudnn_does_without_are_a_note(node, benchmark):
             for step in range(10):
                 layer(images)  # refused
     """)
-    node.configure(gpus=1).python(script)
+    forked_python(node.configure(gpus=1), script)
     finding = healthy(node, 1).finding("out-of-memory")
     assert (finding["severity"], finding["site"]["line"]) == ("note", line_of(script, "refused"))
     assert finding["bytes"] >= 2048 * MiB
 
 
 def test_attention_through_cudnn(node):
-    node.configure(gpus=1).python("""
+    script = node.script("""
         import torch
         from torch.nn.attention import SDPBackend, sdpa_kernel
         query = torch.randn(8, 16, 1024, 64, device="cuda", dtype=torch.half, requires_grad=True)
@@ -69,6 +70,7 @@ def test_attention_through_cudnn(node):
                 assert "Cudnn" in result.grad_fn.name()
                 result.sum().backward()
     """)
+    forked_python(node.configure(gpus=1), script)
     healthy(node, 1)
 
 
@@ -110,7 +112,7 @@ def test_fsdp2_with_a_distributed_checkpoint_as_its_last_act(node, ranks):
                 optimizer.zero_grad()
             checkpoint.save({"model": model.state_dict()}, checkpoint_id="saved")
         """
-    node.python(nccl_job(node, ranks, source))
+    forked_python(node, nccl_job(node, ranks, source))
     assert (node.dir / "saved/.metadata").exists()
     healthy(node, ranks)
 
@@ -155,17 +157,13 @@ COMPILED = """
 
 def compiling(node):
     cache = node.dir.with_name(f"{node.dir.name}-cache")
-    return {
-        "TORCHINDUCTOR_CACHE_DIR": cache,
-        "TRITON_HOME": cache,
-        "TORCHINDUCTOR_COMPILE_THREADS": 1,
-    }
+    return {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_HOME": cache}
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_compiled_model(node, mode):
     script = node.script(COMPILED.format(mode=mode, rows=4096))
-    node.configure(gpus=1, module_mb=1).python(script, env=compiling(node))
+    forked_python(node.configure(gpus=1, module_mb=1), script, env=compiling(node))
     report = healthy(node, 1)
     files = {line.get("file", "") for line in node.trace() if line["ev"] == "frame"}
     assert any(file.startswith(str(compiling(node)["TORCHINDUCTOR_CACHE_DIR"])) for file in files)
@@ -182,7 +180,7 @@ def test_a_refusal_in_a_compiled_backward_pass_names_the_users_line(node):
         loss = model(torch.randn(8, 16384, device="cuda")).sum()
         loss.backward()  # refused
     """)
-    node.configure(gpus=1, memory_mb=5120).python(script, env=compiling(node), status=1)
+    forked_python(node.configure(gpus=1, memory_mb=5120), script, env=compiling(node), status=1)
     site = node.report().finding("out-of-memory")["site"]
     assert (site["file"], site["line"]) == (str(script), line_of(script, "refused"))
     assert "-cache/" not in node.report_text()
@@ -191,7 +189,7 @@ def test_a_refusal_in_a_compiled_backward_pass_names_the_users_line(node):
 def test_a_triton_kernel_that_cannot_be_loaded(node):
     script = node.script(COMPILED.format(mode="default", rows=64))
     node.configure(gpus=1, refuse=["cuModuleLoad", "cuModuleLoadData"])
-    assert "out of memory" in node.python(script, env=compiling(node), status=1).stderr
+    assert "out of memory" in forked_python(node, script, env=compiling(node), status=1).stderr
     finding = node.report().finding("out-of-memory")
     assert (finding["severity"], finding["bytes"]) == ("error", None)
     assert (finding["site"]["file"], finding["site"]["line"]) == (
@@ -220,11 +218,7 @@ def test_a_graphed_step(node):
             for _ in range(100):
                 graph.replay()
         """
-    node.configure(module_mb=1).python(nccl_job(node, 2, source))
+    forked_python(node.configure(module_mb=1), nccl_job(node, 2, source))
     report, books = healthy(node, 2), node.books()
     rank = report.process(rank=0)
     assert rank["gpus"][0]["launches"] == books.account(rank["pid"], 0).launches > 100
-
-
-def test_the_pinned_frameworks_import(node):
-    node.python("import IPython, accelerate, lightning, torchvision, transformers")

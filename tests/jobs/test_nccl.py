@@ -3,6 +3,7 @@
 import pytest
 
 from harness import GiB, MiB, line_of, wait_until
+from harness.fork_server import forked_python
 from harness.ledger import assert_explained, rows
 from harness.ranks import nccl_job
 
@@ -27,7 +28,7 @@ worlds = pytest.mark.parametrize("world", WORLDS)
 
 def run(node, script, world, **options):
     settings, env = WORLDS[world]
-    return node.configure(**settings).python(script, env=env, **options)
+    return forked_python(node.configure(**settings), script, env=env, **options)
 
 
 @worlds
@@ -113,13 +114,13 @@ def test_a_communicator_for_every_step_is_a_leak(node, world):
 
 def test_destroying_each_communicator_mends_that(node):
     mended = LEAK.format(steps=50, afterwards="dist.destroy_process_group(group)")
-    node.python(nccl_job(node, 2, mended))
+    forked_python(node, nccl_job(node, 2, mended))
     assert node.report().findings() == []
 
 
 def test_communicators_that_fill_the_gpu_are_the_cause(node):
     script = nccl_job(node, 2, LEAK.format(steps=100, afterwards=""))
-    node.configure(memory_mb=8192).python(script, status=1)
+    forked_python(node.configure(memory_mb=8192), script, status=1)
     finding = node.report().findings("out-of-memory")[0]
     assert (finding["cause"], finding["severity"]) == ("growth", "error")
     assert finding["culprit_site"]["line"] == line_of(script, "leak")
@@ -135,7 +136,7 @@ def test_groups_that_are_made_at_the_start_are_no_leak(node):
             for group in groups:
                 dist.all_reduce(torch.ones(1, device="cuda"), group=group)
         """
-    node.python(nccl_job(node, 2, source))
+    forked_python(node, nccl_job(node, 2, source))
     assert node.report().findings() == []
 
 
@@ -183,12 +184,12 @@ def test_a_connection_that_the_cache_starves(node, world):
     assert finding["evidence"]["library"] == "NCCL"
     assert finding["fix"].endswith("torch.cuda.empty_cache()")
     assert_explained(finding, node.books())
-    node.python(script, "fixed", record=False)
+    forked_python(node, script, "fixed", record=False)
 
 
 def test_a_refused_multicast_binding(node):
     script = nccl_job(node, 2, "def main(rank):\n    join(rank); train()  # refused\n")
-    node.configure(multicast=1, refuse="cuMulticastBindMem").python(script, status=1)
+    forked_python(node.configure(multicast=1, refuse="cuMulticastBindMem"), script, status=1)
     finding = node.report().findings("out-of-memory")[0]
     assert (finding["severity"], finding["bytes"]) == ("error", None)
     assert finding["evidence"]["call"] == "cuMulticastBindMem"
@@ -204,7 +205,7 @@ def test_a_multicast_object_is_no_import(node, names):
             dist.barrier()
             os._exit(0)
         """
-    node.configure(multicast=1, multicast_names=names).python(nccl_job(node, 2, source))
+    forked_python(node.configure(multicast=1, multicast_names=names), nccl_job(node, 2, source))
     books = node.books()
     for process in (node.report().process(rank=rank) for rank in range(2)):
         booked = {a.uuid: a.imported_bytes for a in books.process(process["pid"]).gpus.values()}
@@ -219,7 +220,7 @@ def test_ranks_that_see_only_their_own_gpu(node):
             join(rank)
             train()
         """
-    node.python(nccl_job(node, 2, source))
+    forked_python(node, nccl_job(node, 2, source))
     report, books = node.report(), node.books()
     assert report.findings() == []
     assert [report.process(rank=rank)["home_gpus"] for rank in (0, 1)] == [
@@ -242,7 +243,7 @@ def test_a_barrier_before_set_device(node, ranks, fixed):
             train()
         """
     script = nccl_job(node, ranks, source)
-    node.python(script)
+    forked_python(node, script)
     report = node.report()
     assert report.problems == [("stray-context", "collective")] * (not fixed)
     for finding in report.findings():
@@ -264,7 +265,7 @@ def test_all_gather_object_on_gpu_tensors_is_said_once(node, ranks, fixed):
             dist.all_gather_object(losses, loss.cpu() if {fixed} else loss)  # stray
         """
     script = nccl_job(node, ranks, source)
-    node.python(script)
+    forked_python(node, script)
     report, books = node.report(), node.books()
     assert sum(a.contexts_opened for a in books.accounts) == (ranks if fixed else ranks**2)
     assert report.problems == [("stray-context", "collective")] * (0 if fixed else ranks)
@@ -316,7 +317,7 @@ def test_a_process_group_goes_by_local_rank_and_not_by_set_device(node, fixed):
             dist.barrier()
         """
     script = nccl_job(node, 2, source)
-    node.configure(gpus=4).python(script)
+    forked_python(node.configure(gpus=4), script)
     report = node.report()
     assert report.problems == [("stray-context", "collective")] * (0 if fixed else 2)
     for finding in report.findings():
@@ -332,7 +333,7 @@ def test_ranks_that_never_set_a_device_share_gpu_0_and_that_is_said_once(node):
             for _ in range(10):
                 model(torch.ones(8, 1024, device="cuda")).sum().backward()
         """
-    node.python(nccl_job(node, 4, source))
+    forked_python(node, nccl_job(node, 4, source))
     report = node.report()
     assert report.problems == [("shared-gpu", None)]
     assert report.finding("shared-gpu")["ranks"] == [0, 1, 2, 3]

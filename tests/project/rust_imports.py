@@ -6,6 +6,8 @@ from pathlib import Path
 Module = tuple[str, ...]
 
 STRINGS_AND_COMMENTS = re.compile(r"""'(?:\\.|[^\\'])'|"(?:\\.|[^"\\])*"|//[^\n]*""", re.DOTALL)
+ITEM = re.compile(r"\b(?:struct|enum|trait|type|const|static)\s+(?=(\w+))")
+FUNCTION = re.compile(r"(?m)^pub\S* fn (\w+)")
 USE = re.compile(r"\buse\s+([\w{][^;]*);")
 
 
@@ -27,6 +29,8 @@ class Crate:
                 text = path.read_text().partition("#[cfg(test)]\nmod tests")[0]
                 module = module[:-1] if module[-1] in ("mod", "lib") else module
                 self.code[module] = STRINGS_AND_COMMENTS.sub("", text)
+        self.items = {module: set(ITEM.findall(code)) for module, code in self.code.items()}
+        self.functions = {module: set(FUNCTION.findall(code)) for module, code in self.code.items()}
         self.uses = {
             module: [path for tree in USE.findall(code) for path in flatten(tree)]
             for module, code in self.code.items()
@@ -48,14 +52,14 @@ class Crate:
         """Where a name that is visible in a module is defined, past any re-exports."""
         if (*module, name) in self.code:
             return (*module, name)
-        if re.search(rf"\b(struct|enum|trait|type|const|static)\s+{name}\b", self.code[module]):
+        if name in self.items[module]:
             return module
         for path in self.uses[module] if module not in seen else []:
             if path[-1] in (name, "*") and (found := self.split(module, path)):
                 inner = self.home(found[0], name, (*seen, module)) if found[1] else found[0]
                 if inner is not None:
                     return inner
-        return module if re.search(rf"(?m)^pub\S* fn {name}\b", self.code[module]) else None
+        return module if name in self.functions[module] else None
 
     def imports(self, module: Module) -> set[Module]:
         code = self.code[module]

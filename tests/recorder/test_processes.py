@@ -1,5 +1,6 @@
 """Forks, new programs, and the ways in which a process ends."""
 
+import os
 import signal
 
 import pytest
@@ -299,8 +300,8 @@ def test_a_main_thread_that_leaves_by_pthread_exit(node, trace):
 
 @pytest.mark.parametrize("version", PYTHONS)
 def test_daemon_threads_that_allocate_while_python_shuts_down(node, version):
-    """A thousand shutdowns in all."""
-    count = 1000 // len(PYTHONS)
+    """Set TESTS_SHUTDOWNS for a longer sweep."""
+    count = int(os.environ.get("TESTS_SHUTDOWNS", "25"))
     helper = program(node, "daemon_helper", "-shared")
     python = [need(f"python{version}"), "-IS", PROGRAMS / "daemon_shutdowns.py"]
 

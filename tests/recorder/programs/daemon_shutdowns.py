@@ -16,10 +16,11 @@ def allocate(depth):
     return allocate(depth - 1) if depth else helper.keep_allocating()
 
 
-for number in range(int(sys.argv[2])):
+count = int(sys.argv[2])
+for number in range(count):
     if os.fork() == 0:
         _thread.start_new_thread(churn, (400,))
         _thread.start_new_thread(allocate, (40,))
-        helper.freeze_after(200 + 7 * number)
+        helper.freeze_after(200 + 900 * number // count)
         sys.exit(7)
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
