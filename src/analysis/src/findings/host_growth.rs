@@ -10,6 +10,8 @@ use crate::words::{MIB, duration, grouped};
 const SPANS: [f64; 3] = [0.875, 0.75, 0.5];
 /// The climb must show in each of so many stretches of equal work.
 const STRETCHES: u64 = 6;
+/// It must still be under way in the last part of so many.
+const LAST_PART: u64 = 12;
 const LEAST_GAIN: u64 = 128 * MIB;
 const LEAST_STEPS: u64 = 2 * STRETCHES;
 /// A cache that fills gains less and less. This is the least for the later half, against the earlier.
@@ -106,7 +108,14 @@ fn climb_in(levels: &[Level], share: f64) -> Option<Climb> {
     let loops = climb.steps().is_some() || first.stacks == last.stacks;
     let is_steady =
         slopes[0] >= typical / 4.0 && slope(middle, last) >= slope(first, middle) * LEAST_PACE;
-    (loops && is_steady && climb.gained >= LEAST_GAIN).then_some(climb)
+    // A cache may have become full within the last stretch.
+    let earlier = &levels[..levels.len() - 1];
+    let lately = earlier
+        .iter()
+        .filter(|level| level.when.work() >= end - end / LAST_PART);
+    let lately = lately.min_by_key(|level| level.bytes).or(earlier.last())?;
+    let goes_on = slope(lately, last) >= typical / 3.0;
+    (loops && is_steady && goes_on && climb.gained >= LEAST_GAIN).then_some(climb)
 }
 
 fn climb(history: &HostHistory) -> Option<Climb> {

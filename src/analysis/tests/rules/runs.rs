@@ -201,6 +201,7 @@ fn killed_needs_proof() {
             run_number: None,
             file_age_us,
             cut,
+            locked: false,
         };
         let report = report([program]);
         assert_eq!(
