@@ -268,6 +268,8 @@ def test_the_library_exports_only_its_hooks():
     string = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
     for constructor in ("16OutOfMemoryErrorC1", "5ErrorC2"):
         others += f" _ZN3c10{constructor}ENS_14SourceLocationE{string}"
+    shapes = (ROOT / "src/preload/src/hooks/shapes.rs").read_text()
+    others += "".join(re.findall(r" _ZN2at\w+", shapes))
 
     listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
 

@@ -39,6 +39,7 @@ def hooks() -> set[str]:
         "table.rs": r"(?m)^    (cu\w+)\(",
         "process.rs": r'\b[A-Z][A-Z_0-9]* = c"(\w+)"',
         "torch.rs": r"\b_ZN3c10\w+",
+        "shapes.rs": r"\b_ZN2at\w+",
     }
     found = (re.findall(pattern, (folder / name).read_text()) for name, pattern in patterns.items())
     return {"dlsym"}.union(*found)

@@ -6,16 +6,14 @@
 use gpuwatch_trace::{HolderState, TensorRole, Through};
 
 use super::blocks::Claim;
+use super::bytecode::Statement;
 use super::calls::Calls;
 use super::holders::{Holder, HolderId, Step};
 use super::program::is_name;
-use super::python::{Object, Set};
-use super::stale::Referrers;
-use super::walk::{Sort, Walk};
+use super::python::{LARGEST_HEAP, Object, Set};
+use super::walk::{Referrers, Sort, Walk};
 use crate::hash::Map;
 
-/// Of each generation. More cannot be searched within the budget.
-pub const LARGEST_HEAP: usize = 3_000_000;
 /// Most cycles are young, and among a few objects they are found in a tenth of the time.
 const RECENT: usize = 30_000;
 /// The share of the bytes that must be unnamed for a search to be worth the pause.
@@ -124,7 +122,7 @@ impl<'p> Search<'p, '_> {
     /// For each object that has not been reached, the references that the others do not explain.
     fn outside_references(&self, objects: &[Object<'p>]) -> Option<Map<Object<'p>, i64>> {
         let (walk, mut counts) = (&*self.walk, Map::default());
-        let (pause, budget) = (walk.scene.pause, walk.scene.budget);
+        let budget = walk.scene.budget;
         budget
             .require(counts.try_reserve(objects.len()).is_ok())
             .then_some(())?;
@@ -132,7 +130,7 @@ impl<'p> Search<'p, '_> {
         for object in unreached() {
             budget
                 .has_a_moment()
-                .then(|| counts.insert(object, object.references(pause)))?;
+                .then(|| counts.insert(object, object.references()))?;
         }
         for object in unreached() {
             budget.has_a_moment().then_some(())?;
@@ -187,11 +185,10 @@ impl<'p> Search<'p, '_> {
                 .copied()
                 .filter(|it| any.contains_key(&it.address())),
         );
-        operands.retain(|it| outside.get(it) == Some(&it.references(scene.pause)));
+        operands.retain(|it| outside.get(it) == Some(&it.references()));
         for (&frame, stack) in thread.callers().iter().zip(&stacks).rev() {
-            let is_building = |ahead: &[super::bytecode::Statement]| {
-                ahead.first().is_some_and(|it| it.in_comprehension)
-            };
+            let is_building =
+                |ahead: &[Statement]| ahead.first().is_some_and(|it| it.in_comprehension);
             if scene.program.is_users(frame.code) && scene.program.reader.ahead(frame, is_building)
             {
                 let line = Some((frame.code, frame.line()));

@@ -7,8 +7,7 @@ use super::calls::Calls;
 use super::holders::{Holder, HolderId, Step};
 use super::program::{globals_of, is_name};
 use super::python::{Frame, Object, Set};
-use super::stale::Referrers;
-use super::walk::{Root, Sort, Walk};
+use super::walk::{Referrers, Root, Sort, Walk};
 
 /// The share of the bytes that must be unnamed for the largest containers to be worth the pause.
 const WORTH_FINISHING: f64 = 0.01;
@@ -154,7 +153,7 @@ impl<'p, 'w> Roots<'p, 'w> {
                     .then(|| instance()?.field(name))
                     .flatten()
                     && scene.torch.is_module(model)
-                    && model.references(scene.pause) == 1
+                    && model.references() == 1
                     && !frames[place + 1..]
                         .iter()
                         .any(|callee| callee.code.mentions(name))

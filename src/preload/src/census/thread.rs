@@ -12,9 +12,8 @@ use gpuwatch_trace::{Census, CensusProblem, Micros, Record, SiteId, Trigger};
 
 use super::arrays;
 use super::blocks::Blocks;
-use super::heap::LARGEST_HEAP;
 use super::python::gil::{self, Gil};
-use super::python::{Object, Pause};
+use super::python::{LARGEST_HEAP, Object, Pause};
 use super::take::{Occasion, take};
 use crate::hash::Map;
 use crate::journal::Priority;

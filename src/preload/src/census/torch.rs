@@ -20,6 +20,7 @@ struct Members<'p> {
     base: Option<Object<'p>>,
     version: Option<Object<'p>>,
     dispatches: Option<Object<'p>>,
+    is_cuda: Option<Object<'p>>,
     use_count: Option<Object<'p>>,
     is_contiguous: Option<Object<'p>>,
 }
@@ -140,6 +141,7 @@ impl<'p> Torch<'p> {
                 base: member("_base"),
                 version: member("_version"),
                 dispatches: member("_python_dispatch"),
+                is_cuda: member("is_cuda"),
                 use_count: member("_use_count"),
                 is_contiguous: member("is_contiguous"),
             },
@@ -191,6 +193,11 @@ impl<'p> Torch<'p> {
 
     fn extents_within(&self, tensor: Object<'p>, depth: u32) -> Vec<Extent<'p>> {
         let dispatches = self.dispatches(tensor);
+        let is_cuda = self.members.is_cuda.filter(|_| !dispatches);
+        // This costs a fifth of asking for the address, and a data set can have millions.
+        if is_cuda.and_then(|it| number(it.get_from(tensor))) == Some(0) {
+            return Vec::new();
+        }
         if let Some(address @ 1..) = number(self.data_address.call(tensor)) {
             let bytes = (!dispatches).then(|| number(self.members.nbytes.get_from(tensor)));
             return vec![Extent {

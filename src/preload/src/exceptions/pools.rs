@@ -46,7 +46,8 @@ const GPU: &[&str] = &["/device:GPU:", "on device ordinal ", " on device "];
 const MOST_BYTES: usize = 64 << 10;
 
 pub fn refusal(class: &str, message: &str) -> Option<PoolRefusal> {
-    let message = &message[..message.floor_char_boundary(MOST_BYTES)];
+    let mut ends = (0..=message.len().min(MOST_BYTES)).rev();
+    let message = ends.find_map(|end| message.get(..end))?;
     let after = |words: &&str| Some(message.split_once(words)?.1);
     let has_all = |parts: &[&str]| parts.iter().all(|part| message.contains(part));
     let &(pool, parts, read) = MESSAGES.iter().find(|row| has_all(row.1))?;

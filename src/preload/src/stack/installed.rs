@@ -4,9 +4,11 @@
 //! same folder, so only the names that a `RECORD` lists count.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
+
+use crate::sys;
 
 /// A script can lie beside a data set of millions of files.
 const MOST_ENTRIES: usize = 10_000;
@@ -28,21 +30,17 @@ pub fn is_in_usual_place(path: &str) -> bool {
 pub struct Installed(BTreeMap<PathBuf, BTreeSet<String>>);
 
 fn recorded_names(folder: &Path) -> BTreeSet<String> {
-    let entries = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .take(MOST_ENTRIES);
-    let records = entries
-        .flatten()
-        .filter(|entry| {
-            entry
-                .file_name()
-                .as_encoded_bytes()
-                .ends_with(b".dist-info")
-        })
-        .map(|entry| entry.path().join("RECORD"))
-        .filter(|record| record.is_file())
-        .filter_map(|record| File::open(record).ok());
+    let (mut records, mut entries) = (Vec::new(), 0);
+    sys::each_entry(folder, |name| {
+        records.extend(
+            name.ends_with(".dist-info")
+                .then(|| folder.join(name).join("RECORD")),
+        );
+        entries += 1;
+        entries < MOST_ENTRIES
+    });
+    let records = records.into_iter().filter(|record| record.is_file());
+    let records = records.filter_map(|record| File::open(record).ok());
     let mut names = BTreeSet::new();
     for line in records.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok)) {
         names.extend(line.split(['/', ',']).next().map(str::to_owned));

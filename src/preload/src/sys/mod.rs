@@ -11,6 +11,8 @@ pub mod thread;
 
 use std::ffi::CStr;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
@@ -160,7 +162,7 @@ pub fn limit(resource: libc::__rlimit_resource_t) -> Option<u64> {
 }
 
 /// The size and the free bytes of the file system that holds `path`.
-pub fn space(path: &std::path::Path) -> Option<(u64, u64)> {
+pub fn space(path: &Path) -> Option<(u64, u64)> {
     let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes()).ok()?;
     // SAFETY: all zeros is a valid `statvfs`, and both pointers are valid for the call.
     let stat = unsafe {
@@ -180,16 +182,21 @@ pub fn file_identity(descriptor: i32) -> Option<(u64, u64)> {
     }
 }
 
-/// The names in a directory that are numbers. `opendir` would call another preload's `malloc`.
-pub fn numbered_entries(directory: &str) -> Vec<u32> {
+/// Gives `visit` the names in a directory, until it returns false. `opendir` would call another
+/// preload's `malloc`.
+pub fn each_entry(directory: &Path, mut visit: impl FnMut(&str) -> bool) {
     /// The places in a `linux_dirent64` of its length and of its name.
     const LENGTH: usize = 16;
     const NAME: usize = 19;
-    let (mut numbers, mut buffer) = (Vec::new(), vec![0u8; 8192]);
-    let Ok(listing) = std::fs::File::open(directory) else {
-        return numbers;
+    let mut options = std::fs::File::options();
+    let Ok(listing) = options
+        .read(true)
+        .custom_flags(libc::O_DIRECTORY)
+        .open(directory)
+    else {
+        return;
     };
-    let (call, listing) = (libc::SYS_getdents64, listing.as_raw_fd());
+    let (call, listing, mut buffer) = (libc::SYS_getdents64, listing.as_raw_fd(), vec![0u8; 8192]);
     // SAFETY: the pointer and length describe `buffer`.
     let fill = |buffer: &mut [u8]| unsafe {
         libc::syscall(call, listing, buffer.as_mut_ptr(), buffer.len())
@@ -198,9 +205,20 @@ pub fn numbered_entries(directory: &str) -> Vec<u32> {
         let mut rest = &buffer[..filled as usize];
         while rest.len() > NAME {
             let name = CStr::from_bytes_until_nul(&rest[NAME..]).unwrap_or_default();
-            numbers.extend(name.to_str().ok().and_then(|name| name.parse::<u32>().ok()));
+            if !visit(name.to_str().unwrap_or_default()) {
+                return;
+            }
             rest = &rest[u16::from_ne_bytes([rest[LENGTH], rest[LENGTH + 1]]).into()..];
         }
     }
+}
+
+/// The names in a directory that are numbers.
+pub fn numbered_entries(directory: &str) -> Vec<u32> {
+    let mut numbers = Vec::new();
+    each_entry(Path::new(directory), |name| {
+        numbers.extend(name.parse::<u32>().ok());
+        true
+    });
     numbers
 }

@@ -11,11 +11,10 @@ use std::collections::VecDeque;
 use gpuwatch_trace::{Census, CensusHolder, CensusProblem, Ordinal};
 
 use super::budget::Budget;
-use super::heap::LARGEST_HEAP;
 use super::holders::{Holder, HolderId, Step, spell};
 use super::names::{Names, is_exception};
 use super::program::{Program, globals_of, is_name};
-use super::python::{Class, Frame, Object, Pause, Thread};
+use super::python::{Class, Frame, LARGEST_HEAP, Object, Pause, Thread};
 use super::stores::Stores;
 use super::walk::MOST_OBJECTS;
 use crate::hash::Map;

@@ -16,17 +16,13 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-mod class;
-mod code;
 pub mod gil;
 mod object;
 mod pause;
 mod threads;
 
-pub use class::Class;
-pub use code::Code;
-pub use object::{Object, Owned};
-pub use pause::Pause;
+pub use object::{Class, Code, Object, Owned};
+pub use pause::{LARGEST_HEAP, Pause};
 pub use threads::{Frame, Thread};
 
 use crate::hash::Map;

@@ -9,6 +9,8 @@ use super::object::word;
 use super::{Object, Owned, Set};
 use crate::stack::python::{self, Version};
 
+/// Of each generation. More cannot be searched within a census's time.
+pub const LARGEST_HEAP: usize = 3_000_000;
 /// `struct gc_generation`: the head of a ring of objects, a threshold and a count.
 const GENERATION_BYTES: usize = 24;
 const COUNT: usize = 20;

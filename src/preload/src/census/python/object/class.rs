@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use super::{Code, Object};
+use super::Object;
+use super::code::Code;
 
 type Visit = extern "C" fn(usize, usize) -> c_int;
 type Traverse = unsafe extern "C" fn(usize, Visit, usize) -> c_int;

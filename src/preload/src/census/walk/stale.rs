@@ -3,8 +3,8 @@
 //! C++ and packages keep tensors too, and the walk cannot see them do it. But each reference is
 //! counted, so an object with more of them than the stale objects explain is kept by something else.
 
-use super::python::{Object, Set};
-use super::walk::{MOST_OBJECTS, Root, Sort, Walk};
+use super::{MOST_OBJECTS, Root, Sort, Walk};
+use crate::census::python::{LARGEST_HEAP, Object, Set};
 use crate::hash::Map;
 
 /// Whose references do not keep an object from being stale.
@@ -113,7 +113,7 @@ impl<'p> Walk<'p> {
         let (heap, _) = self
             .scene
             .pause
-            .heap(super::heap::LARGEST_HEAP, || budget.has_a_moment());
+            .heap(LARGEST_HEAP, || budget.has_a_moment());
         for object in heap.into_iter().take_while(|_| budget.has_a_moment()) {
             object.each_referent(|child| {
                 let explained = child.class().is_collected().then(|| region.get_mut(&child));
@@ -141,7 +141,7 @@ impl<'p> Walk<'p> {
             .unwrap_or(1);
         let unseen =
             i64::from(pause.keeps(object)) + i64::from(natives > 1 && torch.keeps_python_objects());
-        natives > 1 + explained.native || object.references(pause) > explained.python + unseen
+        natives > 1 + explained.native || object.references() > explained.python + unseen
     }
 
     /// Marks the blocks that some `variables` and `others` lead to, but that are kept without them.

@@ -8,7 +8,7 @@ use super::Object;
 use crate::stack::python;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Code<'p>(pub(super) Object<'p>);
+pub struct Code<'p>(pub(in super::super) Object<'p>);
 
 impl<'p> Code<'p> {
     /// One of its tuples. It keeps the items, even where the tuple is made on request.
@@ -111,7 +111,7 @@ impl<'p> Code<'p> {
         [plain, cells, self.texts(c"co_freevars")].concat()
     }
 
-    pub(super) fn stack_size(self) -> usize {
+    pub fn stack_size(self) -> usize {
         self.number(c"co_stacksize")
     }
 

@@ -2,11 +2,11 @@
 
 use gpuwatch_trace::{CensusModule, CodeRange, HolderState, TensorRole};
 
-use super::blocks::Claim;
-use super::bytecode::Reader;
-use super::holders::{HolderId, Step, spell};
-use super::python::{Class, Code, Object, Set};
-use super::walk::Walk;
+use super::Walk;
+use crate::census::blocks::Claim;
+use crate::census::bytecode::Reader;
+use crate::census::holders::{HolderId, Step, spell};
+use crate::census::python::{Class, Code, Object, Set};
 use crate::hash::Map;
 
 const MOST_ENTRIES: usize = 1000;

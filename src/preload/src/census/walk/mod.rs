@@ -1,19 +1,25 @@
 //! Walks breadth first from variables to tensors. A name is worked out only where one is found.
 
+mod models;
+mod stale;
+mod tensors;
+mod training;
+
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
 use super::blocks::{Blocks, Claim};
 use super::budget::Budget;
 use super::holders::HolderId;
-use super::models::{Models, descendants};
 use super::names::{Names, is_exception};
 use super::program::Program;
 use super::python::{Class, Object, Pause, Set};
-use super::tensors::Graphs;
 use super::torch::Torch;
-use super::training::Findings;
 use crate::hash::Map;
+use models::{Models, descendants};
+pub use stale::Referrers;
+use tensors::Graphs;
+use training::Findings;
 
 /// Of a larger container, only so many items are looked at before the rest of the job has been.
 const WIDE: usize = 2000;
@@ -274,8 +280,13 @@ impl<'p> Walk<'p> {
         while self.blocks.unnamed > 0
             && let Some(parent) = self.frontier.postponed.pop_front()
         {
-            let (children, is_all) = parent.referents(10 * MOST_OBJECTS);
-            self.scene.budget.require(is_all);
+            let (budget, mut children) = (self.scene.budget, Vec::new());
+            let is_all = parent.each_referent(|child| {
+                let has_room = children.len() < MOST_OBJECTS && children.try_reserve(1).is_ok();
+                children.extend((has_room && child.may_refer()).then_some(child));
+                has_room && budget.has_a_moment()
+            });
+            budget.require(is_all);
             for some in children.chunks(WIDE) {
                 if !self.has_room() {
                     return;

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use gpuwatch_trace::{CensusOptimizer, ForwardPass, HolderState, TensorRole, Training, Widths};
 
-use super::calls::Calls;
-use super::holders::{HolderId, Step};
+use super::Walk;
 use super::models::{descendants, parameters};
-use super::python::{Class, Object, Set};
-use super::walk::Walk;
+use crate::census::calls::Calls;
+use crate::census::holders::{HolderId, Step};
+use crate::census::python::{Class, Object, Set};
 use crate::hash::Map;
 
 const MOST_NODES: usize = 20_000;

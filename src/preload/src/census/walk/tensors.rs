@@ -2,11 +2,11 @@
 
 use gpuwatch_trace::{TensorRole, Through};
 
-use super::blocks::{BlockId, Claim};
-use super::holders::{HolderId, Step};
-use super::python::{Class, Object, Set};
-use super::torch::Extent;
-use super::walk::Walk;
+use super::Walk;
+use crate::census::blocks::{BlockId, Claim};
+use crate::census::holders::{HolderId, Step};
+use crate::census::python::{Class, Object, Set};
+use crate::census::torch::Extent;
 
 /// Autocast runs the operators with these words in their names in float32.
 const KEEP_PRECISION: [&str; 8] = [
