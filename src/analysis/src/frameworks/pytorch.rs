@@ -45,8 +45,9 @@ pub(crate) fn segment_for(tensor: u64) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operation {
     Attention,
-    /// A softmax, or a loss over classes.
     Softmax,
+    /// A loss over classes, or the logarithm of a softmax, which only such a loss takes.
+    ClassLoss,
     /// A batch of matrix products.
     Product,
     Cast,
@@ -60,7 +61,9 @@ impl Operation {
         let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
         if has(&["attention"]) {
             Self::Attention
-        } else if has(&["softmax", "nllloss"]) || name.starts_with("crossentropy") {
+        } else if has(&["logsoftmax", "nllloss"]) || name.starts_with("crossentropy") {
+            Self::ClassLoss
+        } else if has(&["softmax"]) {
             Self::Softmax
         } else if has(&["bmm", "matmul", "einsum"]) {
             Self::Product

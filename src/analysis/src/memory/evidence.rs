@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use gpuwatch_trace::{ForwardPass, GpuMemory, Kind, Ordinal, Through, Training};
+use gpuwatch_trace::{ForwardPass, GpuMemory, Kind, Ordinal, TensorRole, Through, Training};
 
 use super::breakdown::{self, Breakdown, Moment};
-use super::census::{Request, TensorGroup};
+use super::census::{Part, Request, TensorGroup};
 use super::fits::fits;
 use super::forward_pass::{Untrained, predicts_with_gradients, untrained};
 use super::growth::{Growing, LEAST_GAIN};
@@ -16,7 +16,7 @@ use super::{caps, census, refusals};
 use crate::fold::{Refused, RowKey, Usage};
 use crate::frameworks::allocators::{self, Profile};
 use crate::job::{GpuId, ProcId, Scope};
-use crate::words::MIB;
+use crate::words::{MIB, distinct};
 use crate::{Card, Census, NamedHolder, RowKind, Stack, Trace};
 
 /// A small request would have fitted without almost anything. So a share of the GPU is blamed, or
@@ -178,6 +178,36 @@ impl<'a> Evidence<'a> {
         self.trace.stack(self.step.size?.site)
     }
 
+    /// The size of the batch: the first dimension of the model's input. Once its call has returned,
+    /// that on which the job's plain tensors agree, if what the step computed has it too.
+    pub fn batch(&self) -> Option<u64> {
+        if let Some(&batch) = self.training()?.input.first() {
+            return Some(batch);
+        }
+        let groups = || self.census().into_iter().flat_map(|it| &it.groups);
+        let lengths = |role| {
+            groups()
+                .filter(move |it| it.role == role)
+                .filter_map(|it| it.shape.first())
+        };
+        let asked = self
+            .request
+            .iter()
+            .filter_map(|it| it.shape.as_ref()?.first());
+        let computed = Vec::from_iter(lengths(Some(TensorRole::Activations)).chain(asked));
+        let inputs =
+            lengths(None).filter(|&&it| it > 1 && computed.iter().any(|&own| own % it == 0));
+        match distinct(inputs)[..] {
+            [&batch] => Some(batch),
+            _ => None,
+        }
+    }
+
+    /// Whether the step's pass records gradients.
+    pub fn has_gradients(&self) -> bool {
+        self.pass().is_some_and(|stack| stack.grad == Some(true))
+    }
+
     pub fn total(&self) -> Option<u64> {
         self.breakdown.ledger.total_bytes
     }
@@ -209,7 +239,8 @@ impl<'a> Evidence<'a> {
     /// A variable of the user's that has most of the memory without a graph, or several models.
     pub fn store(&self) -> Option<&NamedHolder> {
         self.census()?.holders.iter().find(|holder| {
-            let data = holder.roles.activations + holder.roles.other;
+            let is_data = |it: &&Part| matches!(it.role, None | Some(TensorRole::Other));
+            let data: u64 = holder.parts.iter().filter(is_data).map(|it| it.bytes).sum();
             let is_large = match holder.record.models {
                 2.. => holder.path.is_many() && holder.bytes > self.own / 5,
                 _ => data > self.own / 2,
@@ -222,7 +253,9 @@ impl<'a> Evidence<'a> {
     /// The dominant group, if it is a quarter of what the process held and asked for.
     pub fn main_group(&self) -> Option<&TensorGroup> {
         let whole = self.own.saturating_add(self.size.unwrap_or(0));
-        self.dominant.as_ref().filter(|it| it.bytes >= whole / 4)
+        let group = self.dominant.as_ref().filter(|it| it.bytes >= whole / 4);
+        // The roles say more of a model's own tensors than one shape does.
+        group.filter(|it| it.kind.is_some() || !it.is_a_models())
     }
 
     /// The most that the process could have had: the GPU, or as much as its limit allowed.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpuwatch_trace::{ForwardPass, Kind};
+use gpuwatch_trace::{ForwardPass, Kind, Stage};
 
 use crate::fold::{Refused, Row, RowKey, Usage};
 use crate::memory::growth::counts_backward_calls;
@@ -141,6 +141,20 @@ pub(crate) fn untrained<'a>(
 ) -> Option<Untrained<'a>> {
     let seen = census.and_then(|census| census.forward.as_ref());
     let stack = trace.stack(refused.record.site)?;
+    // What an evaluation does with the model's output is part of its pass.
+    let step = refused
+        .record
+        .step
+        .as_ref()
+        .filter(|it| it.begun && it.stage == Stage::Other);
+    let pass = step.and_then(|step| trace.stack(step.site)).filter(|pass| {
+        let is_shared =
+            |it: &Arc<Frame>| stack.python.iter().any(|own| own.function == it.function);
+        path(pass)
+            .iter()
+            .any(|it| speaks_of_evaluation(it.name()) && is_shared(it))
+    });
+    let stack = pass.unwrap_or(stack);
     if stack.grad != Some(true)
         || stack.traits.backward
         || stack.traits.building

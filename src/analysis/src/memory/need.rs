@@ -109,10 +109,7 @@ impl Need {
             (_, Stage::Other) => (with_backward(size.forward, size.largest), false),
             _ => {
                 // The model's output may have been freed before the backward pass began.
-                let holders = breakdown.ledger.holders.iter();
-                let own =
-                    holders.filter(|it| it.stack.as_ref().is_some_and(|it| it.traits.backward));
-                let made = own.map(|holder| holder.bytes).sum::<u64>();
+                let made = breakdown.made_by_backward();
                 let kept = breakdown.allocator.tensors.saturating_sub(size.base + made);
                 let most = with_backward(size.forward, size.largest);
                 (

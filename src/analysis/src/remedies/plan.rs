@@ -10,13 +10,15 @@ use crate::memory::census::{TensorGroup, TensorKind};
 use crate::memory::evidence::Evidence;
 use crate::memory::need::{self, Need};
 use crate::memory::step::Phase;
+use crate::words::MIB;
 
 /// A change is offered only if it saves one part in this many of the step.
 const LEAST_SHARE: u64 = 50;
 /// Where the batch is not known, it is divided by no more than this.
 const MOST_PARTS: u64 = 256;
-/// The positions whose logits are computed at a time.
+/// Logits are computed for this many positions at a time, or for fewer that take this much.
 const CHUNK: u64 = 256;
+const CHUNK_BYTES: u64 = 128 * MIB;
 /// A loss has this many float32 copies of its logits at the start of its backward pass.
 const LOGIT_COPIES: u64 = 4;
 
@@ -35,10 +37,19 @@ fn settings_of(evidence: &Evidence) -> &'static Settings {
     settings(|sign| evidence.pass().is_some_and(|stack| stack.has(sign)))
 }
 
+/// The positions in a chunk of logits, and its bytes in float32.
+fn chunk(logits: &TensorGroup) -> (u64, u64) {
+    let each = logits.marks.classes.max(1) * size_of::<f32>() as u64;
+    let positions = 1 << (CHUNK_BYTES / each).clamp(1, CHUNK).ilog2();
+    (positions, positions * each)
+}
+
 /// The change that a kind of tensor calls for.
 fn change_for<'e>(group: &'e TensorGroup) -> Option<Change<'e>> {
     Some(match group.kind? {
-        TensorKind::Logits => Change::FewerLogits { chunk: CHUNK },
+        TensorKind::Logits => Change::FewerLogits {
+            chunk: chunk(group).0,
+        },
         TensorKind::AttentionScores => Change::FusedAttention,
         TensorKind::WeightCopies => Change::CastOnce {
             dtype: &group.dtype,
@@ -87,11 +98,12 @@ impl<'e> Planner<'e> {
                     .refused
                     .tensor_bytes
                     .filter(|_| group.marks.is_request);
-                let others = (held + request.unwrap_or(0).min(1 << 56)).saturating_sub(group.bytes);
-                let rest = others.saturating_sub(self.evidence.step.size?.base);
-                let chunk = CHUNK * group.shape.last()? * size_of::<f32>() as u64 * LOGIT_COPIES;
+                let logits = group.bytes.saturating_sub(request.unwrap_or(0));
+                let made = self.evidence.breakdown.made_by_backward();
+                let rest = held.saturating_sub(self.evidence.step.size?.base + logits + made);
+                let chunk = chunk(group).1 * LOGIT_COPIES;
                 // The head's gradient is summed over the chunks, beside one chunk's own and a cast.
-                let head = self.largest_weight() * 3 * u64::from(self.trains);
+                let head = self.largest_weight() * 3 * u64::from(self.evidence.has_gradients());
                 Need {
                     scaled: rest + chunk + head,
                     scaled_seen: rest + chunk + head,
@@ -119,10 +131,7 @@ impl<'e> Planner<'e> {
     /// The largest batch that fits or, where its size is not known, the largest such fraction.
     fn smaller_batch(&self) -> Plan<'e> {
         let need = self.need;
-        let batch = self
-            .evidence
-            .training()
-            .and_then(|it| it.input.first().copied());
+        let batch = self.evidence.batch();
         let fits_with = |share: f64, gradients: u64| {
             let forward = Need {
                 settled: 0,
@@ -198,7 +207,8 @@ impl<'e> Planner<'e> {
         let half = training.single_weights / 2;
         if !self.trains {
             let after = self.need.without(half).scaled_by(0.5);
-            return (half > 0).then_some((Change::LessPrecision, after));
+            let predicts = !self.evidence.has_gradients() || self.evidence.predicts;
+            return (half > 0 && predicts).then_some((Change::LessPrecision, after));
         }
         // Autocast keeps a 16-bit copy of each weight for the backward pass.
         let saved = (training.halvable / 2).checked_sub(half)?;

@@ -121,12 +121,12 @@ impl Change<'_> {
 type Words = (String, Option<String>);
 
 fn fewer_logits(evidence: &Evidence, chunk: u64) -> Words {
-    let text = match evidence.step.phase {
-        Some(Phase::Training) => format!(
+    let text = match evidence.has_gradients() {
+        true => format!(
             "run the last layer and the loss on {chunk} positions at a time, each chunk under \
              torch.utils.checkpoint"
         ),
-        _ => format!(
+        false => format!(
             "run the last layer only on the positions that are used, or on {chunk} at a time"
         ),
     };

@@ -4,6 +4,7 @@
 use gpuwatch_trace::{Kind, Stage};
 
 use super::{Cause, Refusal};
+use crate::findings::finding::Detail;
 use crate::findings::prelude::*;
 use crate::frameworks::Sign;
 use crate::frameworks::python::Owner;
@@ -12,10 +13,10 @@ use crate::memory::evidence::Evidence;
 use crate::memory::refusals::Outcome;
 use crate::words::file_name;
 
-/// The tensor that was refused, and the largest group where the headline does not have it.
+/// The tensor that was refused, and the largest group where the headline has neither it nor a holder.
 pub(super) fn tensors(case: &Refusal, evidence: &Evidence, finding: &mut Finding) {
     let request = evidence.request.as_ref().and_then(|it| it.sentence());
-    let is_told = case.cause() == Cause::WorkingSet && evidence.store().is_none();
+    let is_told = case.cause() == Cause::WorkingSet || finding.holder.is_some();
     let group = evidence
         .main_group()
         .filter(|group| !is_told && group.count > 1);
@@ -29,7 +30,8 @@ pub(super) fn tensors(case: &Refusal, evidence: &Evidence, finding: &mut Finding
     });
     let parts = Vec::from_iter(request.into_iter().chain(group));
     if !parts.is_empty() {
-        finding.say(Label::What, parts.join("; "));
+        let (label, text, site) = (Label::What, parts.join("; "), None);
+        finding.details.insert(0, Detail { label, text, site });
     }
 }
 

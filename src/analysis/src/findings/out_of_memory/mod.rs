@@ -139,10 +139,10 @@ pub(super) fn describe(scope: Scope, hits: &[&Refusal], subject: &Subject, findi
         (false, 1) => format!("{refused}: {headline}"),
         (false, _) => format!("{refused}; for {name}, {headline}"),
     };
-    circumstances::tensors(first, evidence, finding);
     circumstances::during(first, evidence, finding);
     finding.blame(explanation.culprit);
     finding.held_by(explanation.holder);
+    circumstances::tensors(first, evidence, finding);
     in_pool::remarks(first, evidence.census(), finding);
     finding.say(Label::Why, if got_past { headline } else { advice.why });
     finding.remedies = verdict.cause.mend(evidence, share, advice.fix);

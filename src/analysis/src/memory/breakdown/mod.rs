@@ -57,6 +57,13 @@ impl Breakdown {
         kinds.into_iter().map(|kind| self.sum(kind)).sum()
     }
 
+    /// What backward passes had allocated of that.
+    pub fn made_by_backward(&self) -> u64 {
+        let is_backward = |it: &&Holder| it.stack.as_ref().is_some_and(|it| it.traits.backward);
+        let own = self.ledger.holders.iter().filter(is_backward);
+        own.map(|holder| holder.bytes).sum()
+    }
+
     pub fn sum(&self, kind: RowKind) -> u64 {
         self.rows(kind)
             .fold(0, |sum, row| sum.saturating_add(row.bytes))

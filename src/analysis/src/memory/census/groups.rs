@@ -73,6 +73,8 @@ pub(crate) struct Marks {
     /// A model that is not trained replaces it with a longer one in each step.
     pub lengthens: bool,
     pub is_request: bool,
+    /// For logits: the words or classes.
+    pub classes: u64,
     /// It stands for groups of several shapes or types.
     pub is_mixed: bool,
 }

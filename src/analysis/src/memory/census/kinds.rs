@@ -25,14 +25,16 @@ struct Model<'g> {
 }
 
 impl TensorGroup {
-    /// Whether it is computed, and not part of a model or its optimizer.
+    /// Whether it is part of a model or of its optimizer.
+    pub(crate) fn is_a_models(&self) -> bool {
+        !matches!(
+            self.role,
+            None | Some(TensorRole::Activations | TensorRole::Other)
+        )
+    }
+
     fn is_computed(&self) -> bool {
-        let is_float = self.dtype == SINGLE || HALVES.contains(&self.dtype.as_str());
-        is_float
-            && matches!(
-                self.role,
-                None | Some(TensorRole::Activations | TensorRole::Other)
-            )
+        !self.is_a_models() && (self.dtype == SINGLE || HALVES.contains(&self.dtype.as_str()))
     }
 
     fn is_shaped_like(&self, [outputs, inputs]: [u64; 2]) -> bool {
@@ -90,23 +92,31 @@ impl<'g> Model<'g> {
         })
     }
 
-    /// The last dimension is the outputs of a head: a wide layer that no other layer follows.
-    fn are_logits(&self, group: &TensorGroup) -> bool {
-        let [_, .., classes] = group.shape[..] else {
-            return false;
+    /// For logits, the dimension that has the words or classes. A loss may take it first.
+    fn classes(&self, group: &TensorGroup) -> Option<u64> {
+        let (_, inner) = group.shape.split_first()?;
+        let looked_at = if group.went_through(Operation::ClassLoss) {
+            inner.len()
+        } else {
+            1
         };
+        let mut lengths = inner.iter().copied().rev().take(looked_at);
+        lengths.find(|&length| self.are_logits(group, length))
+    }
+
+    /// Whether a dimension is the outputs of a head: a wide layer that no other layer follows.
+    fn are_logits(&self, group: &TensorGroup, classes: u64) -> bool {
         let heads = || self.matrices.iter().filter(|it| it.1[0] == classes);
         let is_head = heads().any(|it| classes > it.1[1].saturating_mul(WIDEST_LAYER))
             && heads().map(|it| it.0.count).sum::<u64>() <= MOST_HEADS
             && heads().all(|it| !group.is_shaped_like(it.1))
             && self.matrices.iter().all(|it| it.1[1] != classes);
-        let mut alike = self
-            .groups
-            .iter()
-            .filter(|it| it.shape.last() == Some(&classes));
+        let mut alike = self.groups.iter().filter(|it| it.shape.contains(&classes));
         let are_scores = self.has_class_loss
             || heads().any(|it| it.0.marks.embedding)
-            || alike.any(|it| it.went_through(Operation::Softmax));
+            || alike.any(|it| {
+                it.went_through(Operation::Softmax) || it.went_through(Operation::ClassLoss)
+            });
         is_head && are_scores
     }
 
@@ -151,7 +161,7 @@ impl<'g> Model<'g> {
                 (caches.map(|it| it.count).sum::<u64>() >= 2).then_some(TensorKind::KvCache)
             }
             _ if self.are_weight_copies(group) => Some(TensorKind::WeightCopies),
-            _ if self.are_logits(group) => Some(TensorKind::Logits),
+            _ if self.classes(group).is_some() => Some(TensorKind::Logits),
             _ => {
                 // Their masked, scaled and cast copies have the same positions.
                 let size =
@@ -178,9 +188,13 @@ fn is_cast(group: &TensorGroup, shape: [u64; 2]) -> bool {
 /// Gives each group its kind.
 pub(super) fn label(trace: &Trace, groups: &mut [TensorGroup]) {
     let model = Model::new(trace, groups);
-    let kinds = Vec::from_iter(groups.iter().map(|group| model.kind_of(group)));
-    for (group, kind) in groups.iter_mut().zip(kinds) {
-        group.kind = kind;
+    let kinds = Vec::from_iter(
+        groups
+            .iter()
+            .map(|it| (model.kind_of(it), model.classes(it))),
+    );
+    for (group, (kind, classes)) in groups.iter_mut().zip(kinds) {
+        (group.kind, group.marks.classes) = (kind, classes.unwrap_or(0));
     }
 }
 
@@ -203,7 +217,8 @@ pub(super) fn dominant(groups: &[TensorGroup]) -> Option<TensorGroup> {
     let with_its_like = |group: &TensorGroup| {
         let is_alike = |other: &&TensorGroup| {
             let same_form = (&other.shape, &other.dtype) == (&group.shape, &group.dtype);
-            other.kind == group.kind && (group.kind.is_some() || same_form)
+            let same_use = other.role == group.role || !other.is_a_models() && !group.is_a_models();
+            other.kind == group.kind && (group.kind.is_some() || same_form && same_use)
         };
         TensorGroup::join(groups.iter().filter(is_alike))
     };

@@ -11,6 +11,9 @@ fn is_all_that_is_wrong(evidence: &Evidence) -> bool {
     let larger = evidence.cache() + evidence.cache() / 10;
     !evidence.is_capped
         && evidence.untrained.is_none()
+        && evidence
+            .main_group()
+            .is_none_or(|group| group.kind.is_none())
         && evidence.step.outgrew().is_none()
         && evidence.unseen_growth().is_none()
         && !evidence.is_much(evidence.growing.gained())

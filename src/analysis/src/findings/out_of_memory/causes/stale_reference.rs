@@ -29,7 +29,7 @@ pub(super) fn mend(evidence: &Evidence, _: u64, fix: Remedy) -> Vec<Remedy> {
     };
     let after = evidence.need.map(|need| need.without(size));
     let mut all = plan::freeing(evidence, fix, size, after);
-    if evidence.predicts && holder.through == Through::Graph {
+    if (evidence.predicts || evidence.untrained.is_some()) && holder.through == Through::Graph {
         // A model in training mode may be meant to train, so there the surer fix stays first.
         let is_training = evidence.forward().is_some_and(|pass| pass.training);
         all.insert(usize::from(is_training), plan::no_grad(Some(&all[0])));
