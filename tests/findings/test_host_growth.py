@@ -9,18 +9,26 @@ from harness.sandbox import cgroup, sandbox
 from harness.terminal import Terminal
 
 JOB = """
-    import mmap, sys, time, minicuda as cuda
+    import glob, mmap, os, sys, time, minicuda as cuda
+
+    def readings():
+        paths = glob.glob(f"trace/*{os.getpid()}*.jsonl")
+        return sum(open(path).read().count('"resident"') for path in paths)
+
     how, kept, size = sys.argv[1], [], 2 * cuda.MiB
     with open(how, "w+b") as file:
         file.truncate(200 * size)
         data = mmap.mmap(file.fileno(), 0)
     for step in range(200):
-        cuda.launch(10)
+        cuda.launch(100)
         if how == "mapped":
             data[step * size : (step + 1) * size : 4096]
         elif how == "leak" or step < 120:
             kept.append(b"x" * size)
-        time.sleep(0.02)
+        seen = readings()
+        while step % 10 == 9 and readings() == seen:
+            cuda.launch()
+            time.sleep(0.05)
     print("trained")
     input()
 """

@@ -72,11 +72,11 @@ pub(super) fn endings(job: &Job, groups: &[Group]) -> Vec<Ending> {
         .cloned()
         .unwrap_or_default();
     ids.retain(|&id| job[id].exception().is_some() && has_failed(&job[id]) && !is_told(id));
-    // A launcher's own exception only passes on that of a rank.
+    // A launcher's own exception only passes on how its ranks ended.
     if job
         .listed
         .iter()
-        .any(|&id| job[id].is_worker() && has_failed(&job[id]))
+        .any(|&id| job[id].is_worker() && (has_failed(&job[id]) || job[id].end == End::Killed))
     {
         ids.retain(|&id| job[id].role != Role::Launcher);
     }

@@ -15,7 +15,7 @@ const LAST_PART: u64 = 12;
 const LEAST_GAIN: u64 = 128 * MIB;
 const LEAST_STEPS: u64 = 2 * STRETCHES;
 /// A cache that fills gains less and less. This is the least for the later half, against the earlier.
-const LEAST_PACE: f64 = 0.7;
+const LEAST_PACE: f64 = 0.8;
 /// A limit that is further off than this is no risk.
 const HORIZON: u64 = 30 * 24 * 3600 * SECOND;
 
