@@ -1,14 +1,18 @@
 """--redact takes host names, user names, directories and arguments out of every format."""
 
 import json
+import re
 import shutil
+import subprocess
+from collections import defaultdict
 
 import pytest
 
-from harness import GPUWATCH, line_of
+from harness import GPUWATCH, ROOT, Report, line_of, need
 from harness.examples import Example, recording
 from harness.jobs import STRAY, small_gpus, starve_rank_0
 
+CORPUS = ROOT / "tests/corpus"
 FORMATS = ["text", "json", "markdown", "html", "perfetto"]
 
 
@@ -71,6 +75,30 @@ def test_a_native_programs_directory_goes(node):
         shown = node.run(GPUWATCH, "run", *options, program, "canary", record=False).stdout
         assert "GPU 0" in shown
         assert "canary" not in shown
+
+
+@pytest.mark.parametrize("archive", sorted(CORPUS.glob("*.zst")), ids=lambda path: path.name)
+def test_no_finding_changes_whatever_hosts_and_users_are_called(node, archive):
+    """Beside each recorded job are users named after every word in its stacks and censuses."""
+    cases = defaultdict(list)
+    for line in subprocess.check_output([need("zstd"), "-dc", archive], text=True).splitlines():
+        if line.startswith('{"ev":"process"'):
+            lines = cases[json.loads(line)["boot_id"]]
+        if line.startswith('{"ev":"'):
+            lines.append(line)
+    assert cases
+    for case, lines in cases.items():
+        if case.endswith(".fixed"):
+            continue
+        named = " ".join(line for line in lines if re.match('{"ev":"(frame|census)"', line))
+        first = json.loads(lines[0]) | {"env": {}, "ancestors": [], "unix_us": 1, "boot_id": "b"}
+        words = sorted(set(re.findall(r"(?<![A-Za-z])[A-Za-z]{3,12}(?![A-Za-z])", named)))
+        users = [first | {"id": word, "pid": n, "user": word} for n, word in enumerate(words)]
+        node.trace_dir = node.write(f"{case}/job.jsonl", "\n".join([*lines, ""])).parent
+        plain = Report(json.loads(node.report_text("--format=json")))
+        node.write(f"{case}/users.jsonl", "".join(json.dumps(user) + "\n" for user in users))
+
+        assert node.report("--redact").diagnosis == plain.diagnosis, case
 
 
 @pytest.mark.torch

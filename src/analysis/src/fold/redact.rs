@@ -20,7 +20,9 @@ use gpuwatch_trace::{
 };
 
 use super::{Refused, Trace, Usage};
+use crate::frameworks::holders::store;
 use crate::frameworks::python::INTERRUPT;
+use crate::frameworks::pytorch::Operation;
 use crate::frameworks::training::state_copies;
 use crate::words::file_name;
 use crate::{Frame, Stack};
@@ -142,7 +144,7 @@ impl Redactor {
         let step = |step: &String| names.step(step);
         let line = |line: &CodeLine| self.line(line);
         let holder = |holder: &CensusHolder| {
-            copy! {
+            let mut public = copy! {
                 CensusHolder from holder; through, state, models, scalar, direct, sliced;
                 path: holder.path.iter().map(step).collect(),
                 stores: holder.stores.iter().map(line).collect(),
@@ -150,7 +152,15 @@ impl Redactor {
                 backward: holder.backward.as_ref().map(line),
                 cycle: holder.cycle.iter().map(step).collect(),
                 link: holder.link.as_ref().map(step),
+            };
+            // A framework's own store is known by its function and its variable.
+            if let (Some(_), Some(own), Some(shown)) =
+                (store(holder), &holder.package, &mut public.package)
+            {
+                shown.function.clone_from(&own.function);
+                public.path[0].clone_from(&holder.path[0]);
             }
+            public
         };
         let range = |range: &CodeRange| copy!(CodeRange from range; first, last; file: names.file(&range.file),);
         let module = |module: &CensusModule| {
@@ -161,11 +171,15 @@ impl Redactor {
             }
         };
         // The user's own autograd functions have nodes that are named after them.
+        let node = |name: &str| match names.identifier(name) {
+            public if Operation::of(&public) == Operation::of(name) => public,
+            _ => name.to_owned(),
+        };
         let group = |group: &CensusGroup| {
             copy! {
                 CensusGroup from group; gpu, role, shape, dtype, frozen, count, bytes;
-                saved_by: group.saved_by.as_deref().map(|node| names.identifier(node)),
-                made_by: group.made_by.as_deref().map(|node| names.identifier(node)),
+                saved_by: group.saved_by.as_deref().map(node),
+                made_by: group.made_by.as_deref().map(node),
             }
         };
         let optimizer = |optimizer: &CensusOptimizer| {

@@ -104,10 +104,11 @@ impl Names {
         })
     }
 
-    /// A step in the path to a holder. `[*]` stands for many items, and a key for one.
+    /// A step in the path to a holder. `[*]` stands for many items, `[...]` for a comprehension,
+    /// and a key for one item.
     pub fn step(&self, step: &str) -> String {
         match step.strip_prefix('[') {
-            Some("*]") => step.to_owned(),
+            Some("*]" | "...]") => step.to_owned(),
             Some(_) => self.keys.of(step, |number| format!("[<key {number}>]")),
             None => self.identifier(step),
         }
