@@ -7,8 +7,8 @@ from harness import GPUWATCH, ROOT, SIM
 
 PROGRAMS = ROOT / "tests/programs"
 FITS, DOES_NOT_FIT, CANNOT_TELL = 0, 1, 2
-# What a context costs with `--gpu`, and what an H100's driver keeps, in MiB.
-CONTEXT, H100_RESERVED = 518, 479
+# On an H100, in MiB: a context without cuBLAS, and what the driver keeps.
+CONTEXT, H100_RESERVED = 668, 479
 
 
 def start_fit(node, *words, program=(GPUWATCH,), env=None, cwd=None):

@@ -52,10 +52,17 @@ def as_a_user(node):
     return ["unshare", "--mount", "sh", "-c", " && ".join(steps), "sh", *leave]
 
 
-@pytest.mark.parametrize("job", ["plain", "trainer", "fsdp2"])
-@pytest.mark.parametrize("extras", [[], ["torch-2.6", "transformers-4.51"]], ids=["13", "12"])
+CUDA_12 = ["torch-2.6", "transformers-4.51"]
+
+
+# test_whole_job.py has the frameworks under the pinned PyTorch.
+@pytest.mark.parametrize(
+    ("job", "extras"),
+    [("fsdp2", []), ("fsdp2", CUDA_12), ("trainer", CUDA_12)],
+    ids=["13", "12", "12-trainer"],
+)
 def test_it_answers_under_this_cuda_version(node, home, extras, job):
-    ranks = 8 if job == "fsdp2" else 1
+    ranks = 2 if job == "fsdp2" else 1
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks] if ranks > 1 else []
     env = {"HOME": home, "TMPDIR": None, "BUILT_FOR_CUDA": 12 if extras else 13}
     env["PYTHONPATH"] = ":".join(str(need(name)) for name in extras) or None
@@ -68,12 +75,9 @@ def test_it_answers_under_this_cuda_version(node, home, extras, job):
     )  # fmt: skip
 
     answer = report["fit"]
-    assert answer["steps"] == 12
+    assert answer["phases"] == ["training", "evaluation"]
     assert sum(bool(process["gpus"]) for process in report["processes"]) == ranks
     assert [it["id"] for it in report["findings"] if it["severity"] != "note"] == []
     # Weights, gradients and Adam's two moments.
     assert 4 * WEIGHTS / ranks * (job != "trainer") < answer["reserved_bytes"]
-    assert answer["reserved_bytes"] < answer["needed_bytes"]
-    if job == "plain":
-        assert answer["census"]["roles"]["weights"] == WEIGHTS
     assert set(home.iterdir()) == before

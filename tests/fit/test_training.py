@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import GiB, MiB, torch_python
+import soundness
+from harness import GiB, MiB, line_of, torch_python
 
 from .support import CANNOT_TELL, DOES_NOT_FIT, FITS, PROGRAMS, fit
 
@@ -10,79 +11,119 @@ pytestmark = pytest.mark.torch
 
 JOB = PROGRAMS / "to_fit.py"
 WEIGHTS = 8 * 2048 * 2048 * 4
+BY_HAND = """
+import torch
+weight = torch.ones(1024, 1024, device="cuda", requires_grad=True)
+def train():
+    loss = (torch.ones(1024, 1024, device="cuda") @ weight).sum()
+    loss.backward()
+    return loss
+"""
 
 
 def plain(*numbers):
     return ["--", torch_python(), JOB, "plain", *numbers]
 
 
-def test_the_batch_that_a_search_gives_runs_and_the_next_does_not(node):
-    answer = fit(node, "--memory", "4GiB", "--search", "1..512", *plain("{}"), status=FITS)["fit"]
+def test_it_passes_no_job_that_dies_and_knows_the_smallest_card(tmp_path):
+    """`scripts/bench soundness` has a hundred of these."""
+    checks = list(soundness.check(range(3), tmp_path))
 
-    node.configure(gpus=1, memory_mb=4096)
-    ran = node.python(JOB, "plain", answer["largest"], 1, 12, record=False)
-    assert answer["reserved_bytes"] == int(ran.stdout)
-    refused = node.python(JOB, "plain", answer["largest"] + 1, 1, 12, record=False, status=1)
-    assert "OutOfMemoryError" in refused.stderr
-    assert len(answer["trials"]) <= 7
-    # The peak has the optimizer's state, and all of it has a name, though it is in no variable.
-    census = answer["census"]
-    assert census["complete"] and census["roles"]["optimizer"] == 2 * WEIGHTS
-    assert census["named_bytes"] > 0.95 * census["tensor_bytes"]
+    assert [it for it in checks if it.fits is not it.runs or not it.has_right_need] == []
 
 
 def test_with_accumulation_the_whole_need_has_the_optimizers_state(node):
-    report = fit(node, "--memory", "1GiB", *plain(64, 20), status=DOES_NOT_FIT)
+    report = fit(node, "--memory", "1GiB", *plain(64, 20, 3), status=DOES_NOT_FIT)
 
     answer, ran = report["fit"], node.python(JOB, "plain", 64, 20, 3, record=False)
     assert (answer["steps"], answer["reserved_bytes"]) == (3, int(ran.stdout))
-    roles = answer["census"]["roles"]
-    assert (roles["weights"], roles["optimizer"]) == (WEIGHTS, 2 * WEIGHTS)
-    assert any("evaluation" in caveat for caveat in answer["caveats"])
+    assert answer["phases"] == ["training"]
+    census = answer["census"]
+    assert (census["roles"]["weights"], census["roles"]["optimizer"]) == (WEIGHTS, 2 * WEIGHTS)
+    assert census["complete"] and census["named_bytes"] > 0.95 * census["tensor_bytes"]
     assert report["findings"][0]["remedies"]
 
 
-def test_a_leak_and_a_shape_that_depends_on_values_are_flagged(node):
-    script = node.script("""
-        import torch
-        model, history = torch.nn.Linear(4096, 4096).cuda(), []
-        optimizer = torch.optim.SGD(model.parameters())
-        while True:
-            output = model(torch.randn(4096, 4096, device="cuda"))
-            output[output > 0].sum().backward()
-            optimizer.step()
-            history.append(output.detach())
-        """)
-    report = fit(node, "--gpu", "h100", "--", torch_python(), script, status=FITS)
+@pytest.mark.parametrize(("steps", "card"), [("range(100_000)", "h200"), ("iter(int, 1)", "t4")])
+def test_a_leak_does_not_fit_and_the_answer_says_when(node, steps, card):
+    script = node.script(f"""{BY_HAND}
+history = []
+for _ in {steps}:  # loop
+    train()
+    history.append(torch.ones(5 << 20, device="cuda"))
+""")
+    words = ["--gpu", card, "--steps", 1000, "--", torch_python(), script]
+    answer = fit(node, *words, status=DOES_NOT_FIT)["fit"]
 
-    caveats = " ".join(report["fit"]["caveats"])
-    assert "indexing with a mask" in caveats and "gains memory at each step" in caveats
-    (leak,) = (it for it in report["findings"] if it["id"] == "memory-growth")
-    assert leak["holder"]["name"] == "history[*]"
+    room = answer["capacity_bytes"] - (1290 if card == "h200" else 528) * MiB
+    assert answer["full_after_steps"] == pytest.approx(room / (20 * MiB), rel=0.02)
+    assert (
+        f"20 MiB a step in the loop at {script.name}:{line_of(script, 'loop')},"
+        in answer["summary"]
+    )
+    whole = pytest.approx(100_000 * 20 * MiB, rel=0.01) if card == "h200" else None
+    assert answer["needed_bytes"] == whole
+
+
+def test_a_size_or_a_path_that_hangs_on_a_value_leaves_no_answer(node):
+    script = node.script(f"""{BY_HAND}
+def count():
+    return int(train().item() * 1000)
+rows = count() + 1
+torch.ones(rows, 1024, device="cuda")  # size
+if train() > 3:  # path
+    torch.ones(1, device="cuda")
+else:
+    torch.ones(2, device="cuda")
+""")
+    answer = fit(node, "--gpu", "h100", "--", torch_python(), script, status=CANNOT_TELL)["fit"]
+
+    assert f"a size at {script.name}:{line_of(script, 'size')} " in answer["summary"]
+    assert f"the path at {script.name}:{line_of(script, 'path')} " in answer["caveats"][0]
+
+
+def test_a_job_that_made_no_step_is_not_said_to_fit(node):
+    script = node.script(f"""{BY_HAND}
+import sys
+optimizer = torch.optim.SGD([weight])
+for line in sys.stdin:
+    train()
+""")
+    answer = fit(node, "--gpu", "h100", "--", torch_python(), script, status=CANNOT_TELL)["fit"]
+
+    assert "no step" in answer["summary"]
+
+
+def test_a_loop_in_an_installed_package_is_cut_too_and_one_that_is_counted_on_is_not(node):
+    node.write(
+        "site-packages/runner.py", "def run(step):\n    for _ in range(10**7):\n        step()"
+    )
+    script = node.script(f"""{BY_HAND}
+import sys
+sys.path.append("site-packages")
+import runner
+runner.run(train)
+count = 0
+for _ in range(50_000):
+    torch.ones(1, device="cuda")
+    count += 1
+torch.ones(1 << 30, device="cuda")[{{50_000: 0}}[count]]
+""")
+    answer = fit(node, "--gpu", "h100", "--", torch_python(), script, status=FITS)["fit"]
+
+    assert answer["needed_bytes"] > 4 * GiB
 
 
 def test_a_library_that_is_not_simulated_gives_no_verdict(node):
-    script = node.script("import torch; torch.fft.fft(torch.ones(4096, device='cuda'))")
-    answer = fit(node, "--gpu", "h100", "--", torch_python(), script, status=CANNOT_TELL)["fit"]
+    source = "import torch; torch.fft.fft(torch.ones(4096, device='cuda'))"
+    words = ["--gpu", "h100", "--", torch_python(), "-c", source]
 
-    assert any("cuFFT" in caveat for caveat in answer["caveats"])
-
-
-def test_a_model_larger_than_the_hosts_memory_is_sized_without_steps(node):
-    script = node.script("""
-        import torch
-        with torch.device("cuda"), torch.no_grad():
-            model = torch.nn.Sequential(*(torch.nn.Linear(32768, 32768) for _ in range(30)))
-            model(torch.ones(32768))
-        """)
-    answer = fit(node, "--gpu", "h200", "--", torch_python(), script, status=FITS)["fit"]
-
-    assert answer["steps"] == 0
-    assert 120 * GiB < answer["reserved_bytes"] < 120 * GiB + 128 * MiB
+    assert any("cuFFT" in it for it in fit(node, *words, status=CANNOT_TELL)["fit"]["caveats"])
 
 
 def test_a_report_whose_remedy_is_uncertain_ends_with_the_line_that_settles_it(node):
-    node.configure(gpus=1, memory_mb=1024).python(JOB, "plain", 64, status=1)
+    node.configure(gpus=1, memory_mb=1024)
+    node.python(JOB, "plain", 64, status=1, env={"GPUWATCH_ARGUMENTS": "masked"})
 
     line = f"gpuwatch fit --memory 1GiB -- {torch_python()} {JOB} plain 64"
     assert node.report()["fit_command"] == line

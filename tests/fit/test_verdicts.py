@@ -44,7 +44,7 @@ def test_a_job_that_does_not_fit_has_its_whole_need(node):
     assert "out-of-memory" in [finding["id"] for finding in report["findings"]]
 
 
-@pytest.mark.parametrize(("size", "status"), [(68, FITS), (69, DOES_NOT_FIT)])
+@pytest.mark.parametrize(("size", "status"), [(62, FITS), (63, CANNOT_TELL), (69, DOES_NOT_FIT)])
 def test_near_the_limit_the_text_says_that_a_real_card_may_differ(node, size, status):
     text = start_fit(node, "--gpu", "h100", *job(node), size).wait(status).stdout
 
@@ -52,14 +52,30 @@ def test_near_the_limit_the_text_says_that_a_real_card_may_differ(node, size, st
     assert "simulated" in text
 
 
-def test_a_search_has_tried_its_answer_and_the_next_value(node):
+def test_a_search_leaves_the_margin_and_has_tried_the_next_value(node):
     answer = fit(node, "--gpu", "h100", "--search", "1..512", *job(node), "{}", status=FITS)["fit"]
 
-    largest = (H100 - OVERHEAD) // GiB - 10
+    largest = (H100 - H100 // 14 - OVERHEAD) // GiB - 10
     verdicts = {trial["value"]: trial["fits"] for trial in answer["trials"]}
-    assert (answer["largest"], verdicts[largest], verdicts[largest + 1]) == (largest, True, False)
+    assert (answer["largest"], verdicts[largest], verdicts[largest + 1]) == (largest, True, None)
     assert answer["needed_bytes"] == (10 + largest) * GiB + OVERHEAD
     assert len(answer["trials"]) <= 7
+
+
+@pytest.mark.parametrize(
+    ("card", "size", "overhead"),
+    [
+        ("rtx2080-super", "8GiB", 408 + 137),
+        ("v100", "16GiB", 236 + 362),
+        ("t4", "15GiB", 388 + 132),
+    ],
+)
+def test_a_size_has_the_overheads_of_its_card(node, card, size, overhead):
+    words = job(node, "import minicuda as cuda; cuda.alloc(cuda.GiB); cuda.launch(1000)")
+    for option in (["--gpu", card], ["--memory", size]):
+        assert (
+            fit(node, *option, *words, status=FITS)["fit"]["needed_bytes"] == GiB + overhead * MiB
+        )
 
 
 def test_a_search_in_which_nothing_fits(node):

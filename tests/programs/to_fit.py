@@ -21,11 +21,14 @@ def layers():
 
 def train(model, batch, accumulated=1, steps=1_000_000):
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(steps):
+    for step in range(1, steps + 1):
         for _ in range(accumulated):
             model(torch.randn(batch, 256, WIDTH, device="cuda")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
+        if step % 5000 == 0:
+            with torch.no_grad():
+                model(torch.randn(batch, 256, WIDTH, device="cuda"))
     print(torch.cuda.max_memory_reserved())
 
 
@@ -53,9 +56,12 @@ def trainer(batch):
     )  # fmt: skip
     texts = [{"input_ids": ids, "labels": ids} for ids in torch.zeros(400, 512, dtype=torch.long)]
     arguments = TrainingArguments(
-        "out", per_device_train_batch_size=batch, max_steps=1_000_000, save_steps=5, report_to=[]
-    )
-    Trainer(LlamaForCausalLM(config), arguments, train_dataset=texts).train()
+        "out", per_device_train_batch_size=batch, max_steps=1_000_000, report_to=[],
+        eval_strategy="steps", eval_steps=5000,
+    )  # fmt: skip
+    Trainer(
+        LlamaForCausalLM(config), arguments, train_dataset=texts, eval_dataset=texts[:16]
+    ).train()
 
 
 globals()[sys.argv[1]](*map(int, sys.argv[2:]))

@@ -10,11 +10,6 @@ pub fn not_simulated(call: &'static str) {
     note("not-simulated", call);
 }
 
-/// The job ran an operator whose result's shape depends on values, which are meaningless here.
-pub fn depends_on_data(operator: &'static str) {
-    note("depends-on-data", operator);
-}
-
 /// The log of PyTorch's requests could not be written.
 pub fn lost_requests() {
     note("lost", "requests");

@@ -19,7 +19,6 @@ macro_rules! api {
     )+};
 }
 
-mod data_dependent;
 mod devices;
 mod driver;
 mod errors;

@@ -203,7 +203,6 @@ pub fn run(driver: &Driver, function: u64, rows: u32, parameters: u64) -> Option
         // SAFETY: the name is a constant of the library that registered the kernel and launches it now.
         let name = unsafe { CStr::from_ptr(name as *const c_char) };
         let name = name.to_string_lossy();
-        crate::data_dependent::note(&name);
         *known = recognise(&name).unwrap_or(Kernel::Other);
     }
     let kernel = *known;

@@ -6,7 +6,7 @@ output! {
     /// Whether a job fits a card. Every figure is simulated.
     #[derive(Default)]
     pub struct Fit {
-        /// Null if it cannot be told. With `--search`, whether any value fits.
+        /// Whether it fits with the margin; null if that cannot be told. With `--search`, whether any value fits.
         pub fits: Option<bool>,
         /// One sentence.
         pub summary: String,
@@ -16,12 +16,18 @@ output! {
         pub card: Option<&'static str>,
         /// The size of one GPU.
         pub capacity_bytes: u64,
-        /// The fullest GPU's peak with all overheads, also where that exceeds the card.
+        /// The smallest card that runs the job. Null for a leak with no known end.
         pub needed_bytes: Option<u64>,
-        /// The part of that which PyTorch's allocator reserved.
+        /// The part of that which is outside PyTorch's allocator.
+        pub overhead_bytes: Option<u64>,
+        /// What PyTorch's allocator took on this card, with cache that it could do without.
         pub reserved_bytes: Option<u64>,
-        /// The optimizer steps that those figures are from; 0 for a job without any.
+        /// The optimizer steps that were run; 0 for a job without any.
         pub steps: u64,
+        /// What was seen, out of `training`, `evaluation` and `generation`.
+        pub phases: Vec<&'static str>,
+        /// For a job that keeps gaining memory: the steps after which the card is full.
+        pub full_after_steps: Option<u64>,
         /// With `--search`: the largest value that fits. The figures are its own.
         pub largest: Option<u64>,
         /// Each run of the job, in order.
@@ -30,7 +36,7 @@ output! {
         pub error: [f64; 2],
         /// Whether the need is within that worst error of the card's size.
         pub is_close: bool,
-        /// What was not reached, and what makes the answer unsure.
+        /// What was assumed, and what makes the answer unsure.
         pub caveats: Vec<String>,
         /// The end of the job's output, if it failed for another reason than memory.
         pub output: Vec<String>,
@@ -44,7 +50,7 @@ output! {
         pub value: Option<u64>,
         /// Null if it cannot be told from this run.
         pub fits: Option<bool>,
-        /// The fullest GPU's peak with all overheads.
+        /// The smallest card that runs it.
         pub needed_bytes: Option<u64>,
         /// Whether that is only a lower bound, as the job ran out of memory.
         pub at_least: bool,

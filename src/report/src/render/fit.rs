@@ -1,6 +1,6 @@
 //! The answer of `gpuwatch fit`, in no medium yet.
 
-use gpuwatch_analysis::words::bytes;
+use gpuwatch_analysis::words::{bytes, some_of};
 use gpuwatch_analysis::{Fit, Trial};
 
 use super::table::{Table, figures, text};
@@ -20,16 +20,18 @@ pub fn verdict(fit: &Fit) -> &'static str {
 pub fn remarks(fit: &Fit) -> Vec<(&'static str, String)> {
     let [median, worst] = fit.error.map(|share| share * 100.0);
     let basis = format!(
-        "every figure here is simulated; against runs on a real card the error was {median:.1}% in the median and {worst:.1}% at worst"
+        "every figure here is simulated; against runs on a real card the error was {median:.1}% in the median and {worst:.0}% at worst"
     );
-    let parts = fit.needed_bytes.zip(fit.reserved_bytes).map(|(needed, reserved)| {
-        let (reserved, rest) = (bytes(reserved), bytes(needed - reserved));
-        ("peak", format!("{reserved} in PyTorch's allocator, and {rest} for contexts, libraries and the driver"))
+    let parts = fit.needed_bytes.zip(fit.overhead_bytes).map(|(needed, rest)| {
+        let (allocator, rest) = (bytes(needed.saturating_sub(rest)), bytes(rest));
+        ("need", format!("{allocator} in PyTorch's allocator, and {rest} for contexts, libraries and the driver"))
     });
+    let seen = (!fit.phases.is_empty()).then(|| ("seen", some_of(&fit.phases, 3)));
     let caveats = fit.caveats.iter().map(|caveat| ("note", caveat.clone()));
     Vec::from_iter(
         parts
             .into_iter()
+            .chain(seen)
             .chain(caveats)
             .chain(fit.fits.map(|_| ("note", basis))),
     )
@@ -40,6 +42,7 @@ pub fn outcome(trial: &Trial) -> &'static str {
         (Some(true), _) => "fits",
         (_, true) if trial.needed_bytes.is_some() => "run without a limit",
         (Some(false), _) => "runs out",
+        (None, _) if trial.needed_bytes.is_some() => "leaves no margin",
         (None, _) => "cannot tell",
     }
 }

@@ -1,56 +1,53 @@
-//! Runs the job once on simulated GPUs, until it has made its steps, ends or runs out of time.
+//! Runs the job once on simulated GPUs, until it ends or runs out of time.
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use gpuwatch_analysis::words::{count, duration};
-use gpuwatch_analysis::{End, FindingId, Report};
+use gpuwatch_analysis::{Finding, FindingId, Report, Severity};
 use gpuwatch_trace::{settings, variables};
 
+use super::input::Input;
+use super::need::Need;
+use super::notes::{self, Notes};
 use super::options::FitArgs;
-use super::sandbox;
+use super::sandbox::{self, Sandbox};
 use super::simulator::{self, Books, Simulator};
 use crate::Failure;
 use crate::load::Traces;
 use crate::terminal::complain;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
-/// How long ranks that have made their steps get to write their last lines.
-const LAST_LINES: Duration = Duration::from_secs(5);
+/// A sandbox that takes longer to end is stuck, as on a file system that does not answer.
+const LONGEST_END: Duration = Duration::from_secs(20);
 const OUTPUT_BYTES: usize = 64 << 10;
 /// Without a network these spare the job minutes of retries.
 const OFFLINE: [(&str, &str); 2] = [("HF_HUB_OFFLINE", "1"), ("WANDB_MODE", "offline")];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
-    /// Every rank had made its steps.
-    Stopped,
+    /// Its training loop is in a library, which must be rewritten too.
+    Again,
     Exited(i32),
     TimedOut,
-}
-
-/// How far the process that made the most steps had come.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Progress {
-    pub steps: u64,
-    pub backward_passes: u64,
 }
 
 /// All that one run left.
 pub struct Ran {
     pub ending: Ending,
-    pub progress: Progress,
+    pub notes: Notes,
+    /// `None` if it was refused, or used no GPU.
+    pub need: Option<Need>,
     pub report: Report,
     pub books: Books,
     pub not_simulated: Vec<String>,
-    pub depends_on_data: Vec<String>,
     /// Directories that looked empty to it.
     pub hidden: Vec<String>,
     pub output: String,
@@ -59,22 +56,22 @@ pub struct Ran {
 pub struct Runner<'a> {
     pub arguments: &'a FitArgs,
     pub simulator: Simulator,
-    pub folder: &'a Path,
+    folder: &'a Path,
     /// The signal that asks this program to end, or 0.
-    pub signal: Arc<AtomicUsize>,
+    signal: Arc<AtomicUsize>,
+    input: Input,
+    // What earlier runs have taught.
+    sandbox: Sandbox,
+    library_loops: Vec<String>,
+    is_careful: bool,
 }
 
-fn progress(folder: &Path) -> Progress {
-    let files = fs::read_dir(folder).into_iter().flatten().flatten();
-    let each = files.filter_map(|file| {
-        let text = fs::read_to_string(file.path()).ok()?;
-        let mut numbers = text.split(' ').map_while(|number| number.parse().ok());
-        Some(Progress {
-            steps: numbers.next()?,
-            backward_passes: numbers.next()?,
-        })
-    });
-    each.max().unwrap_or_default()
+/// The error for lack of GPU memory that the job did not get past.
+pub fn refusal(report: &Report) -> Option<&Finding> {
+    report.findings.iter().find(|finding| {
+        let for_memory = finding.id == FindingId::OutOfMemory || finding.evidence.ledger.is_some();
+        for_memory && finding.severity == Severity::Error
+    })
 }
 
 /// Keeps the end of the job's output, and shows all of it if asked.
@@ -97,20 +94,16 @@ struct Meter {
 }
 
 impl Meter {
-    fn show(&mut self, label: &str, elapsed: Duration, progress: impl FnOnce() -> Progress) {
+    fn show(&mut self, label: &str, elapsed: Duration, notes: &Path) {
         if elapsed < self.due {
             return;
         }
-        let done = match progress() {
-            Progress {
-                backward_passes: 0,
-                steps: 0,
-            } => "no step yet".to_owned(),
-            Progress {
-                backward_passes,
-                steps: 0,
-            } => count(backward_passes as usize, "backward pass"),
-            Progress { steps, .. } => count(steps as usize, "step"),
+        let notes = Notes::read(notes);
+        let done = match (notes.steps, notes.backward_passes) {
+            (0, 0) if notes.generated => "generating".to_owned(),
+            (0, 0) => "no step yet".to_owned(),
+            (0, passes) => count(passes as usize, "backward pass"),
+            (steps, _) => count(steps as usize, "step"),
         };
         let line = format!(
             "gpuwatch: {label}: {done} after {}",
@@ -132,93 +125,94 @@ impl Drop for Meter {
     }
 }
 
-impl Runner<'_> {
-    fn command(&self, shared: &Path, words: Vec<OsString>, unlimited: bool) -> io::Result<Command> {
-        let (arguments, store) = (self.arguments, self.folder.join("store"));
-        let folders = [store.clone(), shared.join("progress"), shared.join("gpus")];
-        folders.iter().try_for_each(fs::create_dir_all)?;
-        let size = arguments
-            .scratch
-            .map_or("25%".to_owned(), |bytes| bytes.max(1 << 20).to_string());
-        let mut command = Command::new(env::current_exe()?);
-        command
-            .args(["sandbox", "--size", &size, "--shared"])
-            .arg(shared);
-        command
-            .arg("--preload")
-            .arg(self.simulator.preloads(!arguments.no_sandbox));
-        if !arguments.no_sandbox {
-            command.arg("--store").arg(store);
-        }
-        command
-            .args(arguments.allow_network.then_some("--network"))
-            .arg("--")
-            .args(words);
+impl<'a> Runner<'a> {
+    pub fn new(
+        arguments: &'a FitArgs,
+        simulator: Simulator,
+        folder: &'a Path,
+        signal: Arc<AtomicUsize>,
+    ) -> Result<Self, Failure> {
+        let cannot_keep = |error| Failure::new(format!("cannot keep the job's input: {error}"));
+        Ok(Self {
+            arguments,
+            simulator,
+            folder,
+            signal,
+            input: Input::new(folder).map_err(cannot_keep)?,
+            sandbox: Sandbox::choose(arguments),
+            library_loops: Vec::new(),
+            is_careful: false,
+        })
+    }
+
+    fn command(
+        &self,
+        results: &Path,
+        words: Vec<OsString>,
+        unlimited: bool,
+    ) -> io::Result<Command> {
+        let (arguments, shared) = (self.arguments, results.join("shared"));
+        ["notes", "gpus"]
+            .iter()
+            .try_for_each(|it| fs::create_dir_all(shared.join(it)))?;
+        let preloads = self.simulator.preloads(self.sandbox.hides_gpus());
+        let mut command = self
+            .sandbox
+            .command(arguments, results, &shared, preloads, words)?;
         self.simulator
             .enter(&mut command, &shared.join("gpus"), unlimited);
         let is_offline = !arguments.allow_network && !arguments.no_sandbox;
+        let is_unset = |(name, _): &(&str, &str)| is_offline && env::var_os(name).is_none();
+        let census = env::var_os(settings::CENSUS).unwrap_or("peaks".into());
+        let card = self.simulator.machine.capacity();
+        let for_python = [
+            (
+                "GPUWATCH_FIT_STEPS",
+                arguments.steps.unwrap_or(0).to_string(),
+            ),
+            (
+                "GPUWATCH_FIT_SECONDS",
+                arguments.time_limit.as_secs_f64().to_string(),
+            ),
+            ("GPUWATCH_FIT_CARD", card.to_string()),
+            (
+                "GPUWATCH_FIT_CAREFUL",
+                u8::from(self.is_careful).to_string(),
+            ),
+            ("GPUWATCH_FIT_ALSO", self.library_loops.join("\n")),
+        ];
         command
-            .envs(
-                OFFLINE
-                    .into_iter()
-                    .filter(|(name, _)| is_offline && env::var_os(name).is_none()),
-            )
+            .envs(OFFLINE.into_iter().filter(is_unset))
             .envs([
                 (settings::SWITCH, "on"),
                 (settings::GUARD, "off"),
                 (variables::GPUWATCH_RUN, "fit"),
             ])
-            .env(
-                settings::CENSUS,
-                env::var_os(settings::CENSUS).unwrap_or("peaks".into()),
-            )
+            .env(settings::CENSUS, census)
             .env(settings::DIRECTORY, shared.join("trace"))
-            .env("GPUWATCH_FIT_PROGRESS", shared.join("progress"))
-            .env(
-                "GPUWATCH_FIT_STEPS",
-                arguments.steps.unwrap_or(0).to_string(),
-            );
+            .env("GPUWATCH_FIT_NOTES", shared.join("notes"))
+            .envs(for_python);
         Ok(command)
     }
 
-    fn watch(
-        &self,
-        job: &mut Child,
-        shared: &Path,
-        traces: &mut Traces,
-        label: &str,
-    ) -> io::Result<Ending> {
+    fn watch(&self, job: &mut Child, notes: &Path, label: &str) -> io::Result<Ending> {
         let in_place = io::stderr().is_terminal() && !self.arguments.verbose;
         let mut meter = Meter {
             in_place,
             due: Duration::from_secs(if in_place { 1 } else { 15 }),
         };
-        let (start, mut stopped_at) = (Instant::now(), None);
+        let start = Instant::now();
         loop {
-            let status = job.try_wait()?;
-            if shared.join("progress/stop").exists() {
-                let _ = traces.refresh(false);
-                let ranks_live = traces.report(None).is_ok_and(|report| {
-                    report
-                        .processes
-                        .iter()
-                        .any(|it| it.end == End::Running && !it.gpus.is_empty())
-                });
-                if status.is_some()
-                    || !ranks_live
-                    || stopped_at.get_or_insert_with(Instant::now).elapsed() > LAST_LINES
-                {
-                    return Ok(Ending::Stopped);
-                }
-            } else if let Some(status) = status {
+            if notes.join(notes::AGAIN).exists() {
+                return Ok(Ending::Again);
+            }
+            if let Some(status) = job.try_wait()? {
                 return Ok(Ending::Exited(status.code().unwrap_or(1)));
             }
             if start.elapsed() > self.arguments.time_limit || self.signal.load(Relaxed) != 0 {
                 return Ok(Ending::TimedOut);
             }
-            meter.show(label, start.elapsed(), || {
-                progress(&shared.join("progress"))
-            });
+            meter.show(label, start.elapsed(), notes);
             thread::sleep(LOOK_EVERY);
         }
     }
@@ -226,52 +220,60 @@ impl Runner<'_> {
     fn run_to_end(
         &self,
         mut command: Command,
-        shared: &Path,
-        traces: &mut Traces,
+        notes: &Path,
         label: &str,
     ) -> io::Result<(Ending, String)> {
         let ((reader, writer), show) = (io::pipe()?, self.arguments.verbose);
         let mut job = command
-            .stdin(Stdio::piped())
-            .stdout(writer.try_clone()?)
+            .stdin(self.input.for_a_run()?)
+            .stdout(Stdio::piped())
             .stderr(writer)
             .spawn()?;
         drop(command);
-        let output = thread::Builder::new().spawn(move || collect(reader, show))?;
-        let ending = self.watch(&mut job, shared, traces, label);
-        // This closes the sandbox's input, and returns once all that ran in it has gone.
+        let (sender, output) = mpsc::channel();
+        thread::Builder::new().spawn(move || sender.send(collect(reader, show)))?;
+        let ending = self.watch(&mut job, notes, label);
+        // This tells the sandbox to end. Its output closes once all that ran in it has gone.
+        drop(job.stdout.take());
+        let output = output
+            .recv_timeout(LONGEST_END)
+            .or_else(|_| job.kill().map(|()| String::new()))?;
         job.wait()?;
-        Ok((ending?, output.join().unwrap_or_default()))
+        Ok((ending?, output))
     }
 
-    /// With `unlimited`, requests are granted though the GPU is full.
-    pub fn run(&self, value: Option<u64>, unlimited: bool) -> Result<Ran, Failure> {
+    /// `Err` in the inner result says why the sandbox could not be made.
+    fn attempt(&self, value: Option<u64>, unlimited: bool) -> Result<Result<Ran, String>, Failure> {
         let cannot_run = |error| Failure::new(format!("cannot run the job: {error}"));
         let results = tempfile::tempdir_in(self.folder).map_err(cannot_run)?;
-        let (shared, state): (&Path, PathBuf) = (results.path(), results.path().join("gpus"));
+        let shared = results.path().join("shared");
+        let (state, notes) = (shared.join("gpus"), shared.join("notes"));
         let with_value = value.map_or(String::new(), |value| format!(" with {value}"));
         let label = format!(
             "simulating the job{with_value}{}",
             if unlimited { ", without a limit" } else { "" }
         );
-        let mut traces = Traces::new(vec![shared.join("trace")]);
-        let command = self.command(shared, self.arguments.command_with(value), unlimited);
+        let command = self.command(
+            results.path(),
+            self.arguments.command_with(value),
+            unlimited,
+        );
         let (ending, output) = command
-            .and_then(|command| self.run_to_end(command, shared, &mut traces, &label))
+            .and_then(|command| self.run_to_end(command, &notes, &label))
             .map_err(cannot_run)?;
         if self.signal.load(Relaxed) != 0 {
             return Err(Failure::new("interrupted"));
         }
         if let Ok(problem) = fs::read_to_string(shared.join(sandbox::REFUSED)) {
-            return Err(Failure {
-                message: format!("this machine allows no sandbox for the job: {problem}"),
-                hints: vec![
-                    "A simulated job computes garbage, and could save it over your checkpoints or log it.".into(),
-                    "If this one writes and sends nothing that matters, go on with --no-sandbox.".into(),
-                ],
-            });
+            return Ok(Err(problem));
+        }
+        if !simulator::notes(&state, "lost").is_empty() {
+            return Err(Failure::new(
+                "cannot log the job's tensors; set TMPDIR to a place with room",
+            ));
         }
 
+        let mut traces = Traces::new(vec![shared.join("trace")]);
         traces.set_redacted(self.arguments.redact);
         let mut report = traces
             .refresh(false)
@@ -287,15 +289,43 @@ impl Runner<'_> {
         (report.fit_command, report.hang) =
             (None, report.hang.filter(|_| ending == Ending::TimedOut));
         let hidden = fs::read_to_string(shared.join(sandbox::HIDDEN)).unwrap_or_default();
-        Ok(Ran {
+        let (books, notes) = (self.simulator.books(&state)?, Notes::read(&notes));
+        let need = (ending == Ending::Exited(0) && refusal(&report).is_none())
+            .then(|| Need::of(&state, &books, &self.simulator.machine, notes.unseen_bytes));
+        Ok(Ok(Ran {
             ending,
-            progress: progress(&shared.join("progress")),
+            notes,
+            need: need.flatten(),
             report,
-            books: self.simulator.books(&state)?,
+            books,
             not_simulated: simulator::notes(&state, "not-simulated"),
-            depends_on_data: simulator::notes(&state, "depends-on-data"),
             hidden: hidden.lines().map(str::to_owned).collect(),
             output,
-        })
+        }))
+    }
+
+    /// With `unlimited`, requests are granted though the GPU is full.
+    pub fn run(&mut self, value: Option<u64>, unlimited: bool) -> Result<Ran, Failure> {
+        loop {
+            let ran = match self.attempt(value, unlimited)? {
+                Ok(ran) => ran,
+                Err(problem) => {
+                    self.sandbox.fall_back(problem)?;
+                    continue;
+                }
+            };
+            // A job may count on the passes that were cut, or not be ready for a branch.
+            let may_mind_steering = matches!(ran.ending, Ending::Exited(1..))
+                && ran.notes.steered
+                && ran.not_simulated.is_empty()
+                && refusal(&ran.report).is_none();
+            if ran.ending == Ending::Again && self.library_loops.is_empty() {
+                self.library_loops = ran.notes.library_loops;
+            } else if may_mind_steering && !self.is_careful {
+                self.is_careful = true;
+            } else {
+                return Ok(ran);
+            }
+        }
     }
 }

@@ -1,6 +1,10 @@
 //! `gpuwatch fit`: runs a job on simulated GPUs, and says whether it would fit real ones.
 
+mod allocator;
+mod input;
 mod job;
+mod need;
+mod notes;
 mod options;
 pub mod sandbox;
 mod search;
@@ -14,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use gpuwatch_analysis::words::bytes;
-use gpuwatch_analysis::{Report, RowKind};
+use gpuwatch_analysis::{Report, margin};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use crate::terminal::{Style, complain};
@@ -38,9 +42,13 @@ impl Trials<'_> {
     /// Returns the trial's place.
     fn run(&mut self, value: Option<u64>, unlimited: bool) -> Result<usize, Failure> {
         let ran = self.runner.run(value, unlimited)?;
-        let tried = Tried::judge(ran, value, unlimited, &self.runner.simulator.machine);
+        let (machine, is_redacted) = (&self.runner.simulator.machine, self.runner.arguments.redact);
+        let tried = Tried::judge(ran, value, unlimited, machine, is_redacted);
         if let Some(value) = value {
             complain(&match &tried.outcome {
+                Outcome::Completed(_) if tried.is_endless() => {
+                    format!("gpuwatch: {value} keeps gaining memory")
+                }
                 Outcome::Completed(need) => {
                     format!("gpuwatch: {value} needs {}", bytes(need.bytes))
                 }
@@ -52,24 +60,24 @@ impl Trials<'_> {
         Ok(self.all.len() - 1)
     }
 
+    fn room(&self) -> u64 {
+        self.capacity() - margin(self.capacity())
+    }
+
     fn point(&self, tried: &Tried) -> Point {
-        let ledger = trial::refusal(&tried.ran).and_then(|it| it.evidence.ledger.as_ref());
-        let cache = ledger
-            .iter()
-            .flat_map(|it| &it.rows)
-            .filter(|row| row.kind == RowKind::Cache);
+        let need = tried.need().map(|need| need.bytes);
+        let is_over = need.is_some_and(|need| need > self.room());
         Point {
             value: tried.value.unwrap_or(0),
-            fits: tried.fits(self.capacity()),
-            need: tried.need().map(|need| need.least()),
-            stuck: cache.map(|row| row.bytes).sum(),
+            fits: tried.fits(self.capacity()).or(is_over.then_some(false)),
+            need,
         }
     }
 
     /// The place of the trial that decides: the largest that fits, or else one that does not.
     fn search(&mut self, range: &RangeInclusive<u64>) -> Result<usize, Failure> {
         let mut points = Vec::new();
-        while let Some((value, unlimited)) = search::next(range, self.capacity(), &points) {
+        while let Some((value, unlimited)) = search::next(range, self.room(), &points) {
             let place = self.run(Some(value), unlimited)?;
             // A far value may fail for reasons of its own, and the search can do without it.
             if matches!(self.all[place].outcome, Outcome::Unknown(_)) && !unlimited {
@@ -90,7 +98,9 @@ impl Trials<'_> {
             None => self.run(None, false)?,
         };
         let whole = match self.all[decisive].outcome {
-            Outcome::RanOut(_) => self.run(self.all[decisive].value, true)?,
+            Outcome::RanOut(_) if !self.all[decisive].is_endless() => {
+                self.run(self.all[decisive].value, true)?
+            }
             _ => decisive,
         };
         let (all, machine) = (&self.all, &self.runner.simulator.machine);
@@ -104,13 +114,7 @@ impl Trials<'_> {
 
 /// Everything that it makes is in one temporary directory, which has gone when it returns.
 fn simulate(arguments: &FitArgs, signal: Arc<AtomicUsize>) -> Result<Report, Failure> {
-    let card = arguments.gpu;
-    let mebibytes = card.map_or(arguments.memory.unwrap_or(0) >> 20, |card| card.total);
-    let machine = Machine {
-        card,
-        mebibytes,
-        gpus: arguments.gpus,
-    };
+    let machine = Machine::new(arguments.gpu, arguments.memory, arguments.gpus);
     let folder = std::env::temp_dir().canonicalize().and_then(|parent| {
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         tempfile::Builder::new()
@@ -121,12 +125,7 @@ fn simulate(arguments: &FitArgs, signal: Arc<AtomicUsize>) -> Result<Report, Fai
     let folder = folder
         .map_err(|error| Failure::new(format!("cannot make a temporary directory: {error}")))?;
     let simulator = Simulator::stage(machine, folder.path())?;
-    let runner = Runner {
-        arguments,
-        simulator,
-        folder: folder.path(),
-        signal,
-    };
+    let runner = Runner::new(arguments, simulator, folder.path(), signal)?;
     Trials {
         runner,
         all: Vec::new(),

@@ -33,7 +33,7 @@ pub struct FitArgs {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=32))]
     pub gpus: u32,
 
-    /// Stop after N optimizer steps [default: 3, and as many more as make 12 backward passes]
+    /// Cut all training short after N optimizer steps [default: each loop, once its memory has settled]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub steps: Option<u32>,
 
@@ -41,7 +41,7 @@ pub struct FitArgs {
     #[arg(long, value_name = "LOW..HIGH", value_parser = range)]
     pub search: Option<RangeInclusive<u64>>,
 
-    /// Stop a run that has not made its steps by then
+    /// Give up on a run that has not ended by then
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = units::duration)]
     pub time_limit: Duration,
 
@@ -81,7 +81,7 @@ pub struct FitArgs {
 fn card(name: &str) -> Result<&'static Card, String> {
     let plain = |name: &str| name.to_ascii_lowercase().replace([' ', '-', '_'], "");
     let wanted = match plain(name).as_str() {
-        "h10080gb" | "a10080gb" => plain(name).replace("80gb", ""),
+        "h10080gb" | "a10080gb" | "v10016gb" => plain(name)[..4].to_owned(),
         other => other.to_owned(),
     };
     CARDS

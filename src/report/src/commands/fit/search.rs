@@ -11,17 +11,15 @@ const GUESSES: usize = 7;
 #[derive(Clone, Copy)]
 pub struct Point {
     pub value: u64,
-    /// `None` for a run without a limit that went past the card's size.
+    /// With the margin. `None` for a run that had no limit, and so does not show that it fits.
     pub fits: Option<bool>,
-    /// The peak without unused cache. `None` if the run did not complete.
+    /// `None` if the run did not complete.
     pub need: Option<u64>,
-    /// For a run that was refused: the unused cache that could not be given back.
-    pub stuck: u64,
 }
 
 /// The next value, and whether to run it without a limit. `None` once the answer has been tried,
-/// and so has the value after it.
-pub fn next(range: &RangeInclusive<u64>, capacity: u64, points: &[Point]) -> Option<(u64, bool)> {
+/// and so has the value after it. `room` is the card's size less the margin.
+pub fn next(range: &RangeInclusive<u64>, room: u64, points: &[Point]) -> Option<(u64, bool)> {
     let (low, high) = (*range.start(), *range.end());
     if points.is_empty() {
         return Some((low, false));
@@ -39,9 +37,7 @@ pub fn next(range: &RangeInclusive<u64>, capacity: u64, points: &[Point]) -> Opt
         return Some((last.min(low.max(1).saturating_mul(FARTHEST)), true));
     }
     let halfway = best + (last - best).div_ceil(2).min(best.max(1) * 8);
-    // What is lost between blocks grows with the blocks.
-    let stuck = failed.map_or(0.0, |it| it.stuck as f64 / it.value as f64);
-    let guess = crossing(points, best, capacity, stuck);
+    let guess = crossing(points, best, room);
     let guess = guess.filter(|_| points.len() < GUESSES || points.len() % 2 == 1);
     Some((
         guess.map_or(halfway, |guess| guess.clamp(best + 1, last)),
@@ -49,9 +45,9 @@ pub fn next(range: &RangeInclusive<u64>, capacity: u64, points: &[Point]) -> Opt
     ))
 }
 
-/// Where the line through the best value's need and the nearest other's reaches `capacity`, if
-/// `stuck` more bytes are lost for each unit. It is rounded, as the value after must be tried too.
-fn crossing(points: &[Point], best: u64, capacity: u64, stuck: f64) -> Option<u64> {
+/// Where the line through the best value's need and the nearest other's reaches `room`. It is
+/// rounded, as the value after must be tried too.
+fn crossing(points: &[Point], best: u64, room: u64) -> Option<u64> {
     let known = || {
         points
             .iter()
@@ -69,53 +65,38 @@ fn crossing(points: &[Point], best: u64, capacity: u64, stuck: f64) -> Option<u6
             .min_by_key(|it| it.0.abs_diff(best / 2))
     })?;
     let slope = (theirs - own) / (other as f64 - best as f64);
-    let room = capacity as f64 - own - stuck * best as f64;
-    (slope > 0.0).then(|| best.saturating_add((room / (slope + stuck)).round() as u64))
+    (slope > 0.0).then(|| best.saturating_add(((room as f64 - own) / slope).round() as u64))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const CAPACITY: u64 = 24_000;
+    const ROOM: u64 = 24_000;
+    const CAPACITY: u64 = 25_800;
 
-    /// The count of trials, where `stuck` is lost to fragmentation for each unit.
-    fn search(range: RangeInclusive<u64>, stuck: u64, need: impl Fn(u64) -> u64) -> usize {
+    /// The count of trials.
+    fn search(range: RangeInclusive<u64>, need: impl Fn(u64) -> u64) -> usize {
         let mut points = Vec::new();
-        while let Some((value, unlimited)) = next(&range, CAPACITY, &points) {
-            let fits = need(value) + stuck * value <= CAPACITY;
+        while let Some((value, unlimited)) = next(&range, ROOM, &points) {
             points.push(Point {
                 value,
-                fits: (fits || !unlimited).then_some(fits),
-                need: (fits || unlimited).then(|| need(value)),
-                stuck: stuck * value,
+                fits: Some(need(value) <= ROOM),
+                need: (unlimited || need(value) <= CAPACITY).then(|| need(value)),
             });
             assert!(range.contains(&value) && points.len() < 50);
         }
-        let best = points
-            .iter()
-            .filter(|it| it.fits == Some(true))
-            .map(|it| it.value)
-            .max();
-        assert_eq!(
-            best,
-            range
-                .rev()
-                .find(|&value| need(value) + stuck * value <= CAPACITY)
-        );
+        let fitting = points.iter().filter(|it| it.fits == Some(true));
+        let best = fitting.map(|it| it.value).max();
+        assert_eq!(best, range.rev().find(|&value| need(value) <= ROOM));
         points.len()
     }
 
     #[test]
     fn a_line_takes_seven_trials_at_most_even_above_a_floor() {
         for each in [1, 7, 45, 46, 47, 100, 999, 5000, 23_000, 30_000] {
-            for (fixed, floor, stuck) in [
-                (0, 0, 0),
-                (9000, 0, each / 20),
-                (4000, 12_000, 0),
-                (500, 2000, each / 6),
-            ] {
-                let trials = search(1..=512, stuck, |value| (fixed + each * value).max(floor));
+            for (fixed, floor) in [(0, 0), (9000, 0), (4000, 12_000), (500, 2000)] {
+                let trials = search(1..=512, |value| (fixed + each * value).max(floor));
                 assert!(trials <= 7, "{each} {fixed}: {trials}");
             }
         }
@@ -123,8 +104,8 @@ mod tests {
 
     #[test]
     fn other_curves_still_get_their_answer() {
-        search(1..=100_000, 0, |value| value * value / 50);
-        search(0..=4000, 0, |value| if value < 1234 { 10 } else { 90_000 });
-        search(8..=8, 0, |_| 10);
+        search(1..=100_000, |value| value * value / 50);
+        search(0..=4000, |value| if value < 1234 { 10 } else { 90_000 });
+        search(8..=8, |_| 10);
     }
 }

@@ -14,7 +14,7 @@ use crate::{Failure, library};
 
 /// Each part, and the name that programs ask for. The first two are searched for, and the rest
 /// are preloaded, since PyTorch finds its own copies by their paths.
-const LIBRARIES: [(&str, &str); 7] = [
+const LIBRARIES: [(&str, &str); 8] = [
     ("driver", "libcuda.so.1"),
     ("nvml", "libnvidia-ml.so.1"),
     ("runtime", "libcudart.so.13"),
@@ -22,49 +22,68 @@ const LIBRARIES: [(&str, &str); 7] = [
     ("cublaslt", "libcublasLt.so.13"),
     ("cudnn", "libcudnn.so.9"),
     ("nccl", "libnccl.so.2"),
+    ("tensors", "libsim_tensors.so"),
 ];
 const SEARCHED: usize = 2;
 const BOOKS: &str = "gpusim-books";
-const PYTHON: [(&str, &str); 2] = [
-    ("sitecustomize.py", include_str!("sitecustomize.py")),
-    (
-        "gpusim_exit.py",
-        include_str!("../../../../../cuda-stubs/python/sitecustomize.py"),
-    ),
+
+macro_rules! python {
+    ($($name:literal)*) => { [$(($name, include_str!(concat!("python/", $name)))),*] };
+}
+const PYTHON: [(&str, &str); 18] = python![
+    "sitecustomize.py"
+    "gpuwatch_fit/__init__.py" "gpuwatch_fit/batches.py" "gpuwatch_fit/branches.py"
+    "gpuwatch_fit/calls.py" "gpuwatch_fit/files.py" "gpuwatch_fit/flow.py"
+    "gpuwatch_fit/frameworks.py" "gpuwatch_fit/growth.py" "gpuwatch_fit/loops.py"
+    "gpuwatch_fit/notes.py" "gpuwatch_fit/ranks.py" "gpuwatch_fit/source.py"
+    "gpuwatch_fit/start.py" "gpuwatch_fit/syntax.py" "gpuwatch_fit/tensors.py"
+    "gpuwatch_fit/training.py" "gpuwatch_fit/values.py"
 ];
+const AT_EXIT: (&str, &str) = (
+    "gpusim_exit.py",
+    include_str!("../../../../../cuda-stubs/python/sitecustomize.py"),
+);
+/// The simulated cuBLAS takes this many MiB for a handle, which a card's measured overhead includes.
+const HANDLE: u64 = 8;
 
 /// The GPUs to simulate.
 #[derive(Clone, Copy)]
 pub struct Machine {
-    pub card: Option<&'static Card>,
-    pub mebibytes: u64,
+    /// `None` if it is known only by its size.
+    pub name: Option<&'static str>,
+    card: Card,
     pub gpus: u32,
 }
 
 impl Machine {
+    pub fn new(card: Option<&'static Card>, bytes: Option<u64>, gpus: u32) -> Self {
+        Self {
+            name: card.map(|card| card.name),
+            card: card
+                .copied()
+                .unwrap_or_else(|| Card::sized(bytes.unwrap_or(0) >> 20)),
+            gpus,
+        }
+    }
+
     pub fn capacity(&self) -> u64 {
-        self.mebibytes << 20
+        self.card.total << 20
     }
 
     pub fn reserved(&self) -> u64 {
-        self.card.map_or(0, |card| card.reserved << 20)
+        self.card.reserved << 20
     }
 
-    fn settings(&self) -> Vec<(&'static str, u64)> {
-        let mut all = vec![
+    fn settings(&self) -> [(&'static str, u64); 7] {
+        [
             ("GPUSIM_GPUS", self.gpus.into()),
-            ("GPUSIM_MEMORY_MB", self.mebibytes),
-        ];
-        all.extend(self.card.into_iter().flat_map(|card| {
-            [
-                ("GPUSIM_RESERVED_MB", card.reserved),
-                ("GPUSIM_CONTEXT_MB", card.context),
-                ("GPUSIM_CONTEXT_SPREAD_MB", 0),
-                ("GPUSIM_CONTEXT_GROWTH_MB", 0),
-                ("GPUSIM_CAPABILITY", card.capability.into()),
-            ]
-        }));
-        all
+            ("GPUSIM_MEMORY_MB", self.card.total),
+            ("GPUSIM_RESERVED_MB", self.card.reserved),
+            ("GPUSIM_CONTEXT_MB", self.card.overhead - HANDLE),
+            ("GPUSIM_CONTEXT_SPREAD_MB", 0),
+            ("GPUSIM_CONTEXT_GROWTH_MB", 0),
+            ("GPUSIM_CAPABILITY", self.card.capability.into()),
+        ]
     }
 }
 
@@ -72,6 +91,31 @@ impl Machine {
 pub struct Books {
     pub gpus: Vec<BookedGpu>,
     pub refusals: Vec<BookedRefusal>,
+    processes: Vec<BookedProcess>,
+}
+
+#[derive(Deserialize)]
+struct BookedProcess {
+    pid: u32,
+    gpus: Vec<Account>,
+}
+
+#[derive(Deserialize)]
+struct Account {
+    gpu: usize,
+    allocations: u64,
+}
+
+impl Books {
+    /// The GPU that a process knew by this ordinal. It may have been shown only some.
+    pub fn gpu_of(&self, pid: u32, ordinal: usize) -> usize {
+        let own = self.processes.iter().filter(|it| it.pid == pid);
+        let used = Vec::from_iter(own.flat_map(|it| &it.gpus).filter(|it| it.allocations > 0));
+        match used[..] {
+            [only] => only.gpu,
+            _ => used.get(ordinal).map_or(ordinal, |it| it.gpu),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -131,7 +175,7 @@ impl Simulator {
             )));
         }
         let make = || -> std::io::Result<()> {
-            ["searched", "site-packages"]
+            ["searched", "site-packages", "site-packages/gpuwatch_fit"]
                 .iter()
                 .try_for_each(|it| fs::create_dir(staged.join(it)))?;
             for (place, (part, (_, name))) in parts.iter().zip(LIBRARIES).enumerate() {
@@ -144,9 +188,12 @@ impl Simulator {
             }
             // Triton links its launchers with `-lcuda`.
             symlink(&parts[0], staged.join("searched/libcuda.so"))?;
-            PYTHON.iter().try_for_each(|(name, text)| {
-                fs::write(staged.join("site-packages").join(name), text)
-            })
+            PYTHON
+                .iter()
+                .chain([&AT_EXIT])
+                .try_for_each(|(name, text)| {
+                    fs::write(staged.join("site-packages").join(name), text)
+                })
         };
         make().map_err(|error| Failure::new(format!("cannot write in {place}: {error}")))?;
         Ok(Self {

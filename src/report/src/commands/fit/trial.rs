@@ -1,27 +1,12 @@
 //! What one run says: whether the job fits, and how much it needs.
 
-use gpuwatch_analysis::words::{bytes, signal, some_of};
-use gpuwatch_analysis::{Census, Finding, FindingId, ProcessGpu, Severity, Trial};
-use gpuwatch_trace::Kind;
+use gpuwatch_analysis::words::{signal, some_of};
+use gpuwatch_analysis::{Census, FindingId, Severity, Trial, fits};
 
-use super::job::{Ending, Ran};
-use super::simulator::{BookedGpu, Machine};
-
-/// The peak of the fullest GPU in a run that was refused nothing for good.
-#[derive(Clone, Copy)]
-pub struct Need {
-    pub bytes: u64,
-    /// The part that PyTorch's allocator reserved, and the part of that which no tensor ever had.
-    pub reserved: Option<u64>,
-    pub spare: u64,
-}
-
-impl Need {
-    /// It can do with no less.
-    pub fn least(&self) -> u64 {
-        self.bytes.saturating_sub(self.spare)
-    }
-}
+use super::job::{Ending, Ran, refusal};
+use super::need::Need;
+use super::notes::Growth;
+use super::simulator::Machine;
 
 pub enum Outcome {
     Completed(Need),
@@ -38,111 +23,21 @@ pub struct Tried {
     pub ran: Ran,
 }
 
-fn fullest(ran: &Ran) -> Option<&BookedGpu> {
-    ran.books
-        .gpus
-        .iter()
-        .rev()
-        .max_by_key(|gpu| gpu.peak_bytes)
-        .filter(|gpu| gpu.peak_bytes > 0)
-}
-
-pub fn refusal(ran: &Ran) -> Option<&Finding> {
-    ran.report.findings.iter().find(|finding| {
-        let for_memory = finding.id == FindingId::OutOfMemory || finding.evidence.ledger.is_some();
-        for_memory && finding.severity == Severity::Error
-    })
-}
-
-fn need(ran: &Ran, gpu: &BookedGpu, machine: &Machine) -> Need {
-    let of_allocator = |usage: &ProcessGpu| {
-        let libraries = usage
-            .peak_holders
-            .iter()
-            .filter(|holder| holder.kind != Kind::Tensor);
-        let reserved = usage
-            .peak_bytes
-            .saturating_sub(libraries.map(|holder| holder.bytes).sum());
-        Some((
-            reserved,
-            reserved.saturating_sub(usage.tensors.as_ref()?.peak_bytes),
-        ))
-    };
-    // Programs that run one after another are attempts, and their peaks do not add up.
-    let in_attempt = |number| {
-        let processes = ran
-            .report
-            .processes
-            .iter()
-            .filter(|it| it.attempt.is_none_or(|own| own == number));
-        let usages = processes
-            .flat_map(|it| &it.gpus)
-            .filter(|it| it.uuid.as_ref() == Some(&gpu.uuid));
-        usages
-            .filter_map(of_allocator)
-            .reduce(|sum, one| (sum.0 + one.0, sum.1 + one.1))
-    };
-    let allocator = ran
-        .report
-        .run
-        .attempts
-        .iter()
-        .filter_map(|attempt| in_attempt(attempt.number))
-        .max();
-    Need {
-        bytes: gpu.peak_bytes + machine.reserved(),
-        reserved: allocator.map(|(reserved, _)| reserved.min(gpu.peak_bytes)),
-        spare: allocator.map_or(0, |(_, spare)| spare),
-    }
-}
-
-fn outcome(ran: &Ran, machine: &Machine) -> Result<Outcome, String> {
-    let (report, progress) = (&ran.report, ran.progress);
-    let cause = refusal(ran).map(|finding| finding.cause.map(|cause| cause.0));
-    if !ran.not_simulated.is_empty() {
-        let calls = some_of(&ran.not_simulated, 3);
-        return Err(
-            match ran
-                .not_simulated
-                .iter()
-                .any(|call| call == "cuGetExportTable")
-            {
-                true => format!(
-                    "the job uses a CUDA library that is not simulated, such as cuFFT or cuSOLVER ({calls})"
-                ),
-                false => format!("the job calls {calls}, which is not simulated"),
-            },
-        );
-    }
-    if cause == Some(Some("too-large")) && !ran.depends_on_data.is_empty() {
-        let size = refusal(ran).and_then(|finding| finding.bytes).unwrap_or(0);
-        return Err(format!(
-            "the job asked for {} at once, perhaps for a shape that came from meaningless values",
-            bytes(size)
-        ));
-    }
-    if cause.is_some() {
-        let last = ran
-            .books
-            .refusals
-            .last()
-            .map(|it| it.used_bytes.saturating_add(it.bytes));
-        let peak = fullest(ran).map_or(0, |gpu| gpu.peak_bytes);
-        return Ok(Outcome::RanOut(
-            last.unwrap_or(0)
-                .max(peak)
-                .saturating_add(machine.reserved()),
-        ));
-    }
-    let error = report
-        .findings
-        .iter()
-        .find(|finding| finding.severity == Severity::Error);
+/// Why a run that was not refused says nothing.
+fn failure(ran: &Ran) -> Option<String> {
+    let report = &ran.report;
+    let error = report.findings.iter().find(|finding| {
+        finding.severity == Severity::Error && finding.id != FindingId::MemoryGrowth
+    });
     let failed = report
         .processes
         .iter()
         .find(|it| !it.gpus.is_empty() && it.exit_status.is_some_and(|status| status != 0));
-    let problem = match (ran.ending, error, failed) {
+    let lacks_ranks = report
+        .findings
+        .iter()
+        .any(|it| it.id == FindingId::MissingRanks);
+    Some(match (ran.ending, error, failed) {
         (_, Some(error), _) => error.summary.clone(),
         (Ending::Exited(126 | 127), ..) if report.processes.is_empty() => {
             "the command could not be run".into()
@@ -154,35 +49,77 @@ fn outcome(ran: &Ran, machine: &Machine) -> Result<Outcome, String> {
             format!("the job failed with status {status}, and not for GPU memory")
         }
         (_, _, Some(process)) => format!("{} failed, and not for GPU memory", process.label),
-        (Ending::TimedOut, ..)
-            if progress.steps < 2
-                && (progress.backward_passes > 0
-                    || !report.coverage.evaluation
-                    || report
-                        .hang
-                        .as_ref()
-                        .is_some_and(|_| report.coverage.ranks_traced > 1)) =>
-        {
-            "the time limit came before the job had made two steps; raise --time-limit".into()
+        (Ending::TimedOut, ..) => {
+            "the time limit came before the job's end; raise --time-limit, or give it less to do"
+                .into()
         }
-        _ if !report
-            .findings
-            .iter()
-            .all(|finding| finding.id != FindingId::MissingRanks) =>
-        {
-            "some of the job's ranks did not run here".into()
-        }
-        _ => match fullest(ran) {
-            Some(gpu) => return Ok(Outcome::Completed(need(ran, gpu, machine))),
-            None => "the job used no GPU; it needs a CUDA build of PyTorch".into(),
-        },
-    };
-    Err(problem)
+        _ if lacks_ranks => "some of the job's ranks did not run here".into(),
+        _ => return None,
+    })
+}
+
+/// Why a job that ran to its end may need more on a real card.
+fn doubt(ran: &Ran, is_redacted: bool) -> Option<String> {
+    let notes = &ran.notes;
+    let has_worked = notes.backward_passes > 0 || ran.report.coverage.evaluation;
+    let others = [
+        (!has_worked && !ran.hidden.is_empty()).then_some(
+            "the job ran no model, and some directories were hidden from it; name its inputs in its command",
+        ),
+        (notes.has_optimizer && notes.steps == 0).then_some(
+            "the job made an optimizer but no step, so its training was not seen; check that its input is there",
+        ),
+    ];
+    let other = others.into_iter().flatten().next().map(String::from);
+    notes.doubts(is_redacted).next().or(other)
+}
+
+fn outcome(ran: &Ran, machine: &Machine, is_redacted: bool) -> Result<Outcome, String> {
+    if !ran.not_simulated.is_empty() {
+        let calls = some_of(&ran.not_simulated, 3);
+        let is_library = ran.not_simulated.iter().any(|it| it == "cuGetExportTable");
+        return Err(match is_library {
+            true => format!(
+                "the job uses a CUDA library that is not simulated, such as cuFFT or cuSOLVER ({calls})"
+            ),
+            false => format!("the job calls {calls}, which is not simulated"),
+        });
+    }
+    let growth = ran.notes.growth.as_ref();
+    if let Some(growth) = growth.filter(|it| it.is_endless && it.hangs_on_value) {
+        return Err(format!(
+            "the loop at {} gains memory until a value from the GPU ends it; give it a limit",
+            growth.place.words(is_redacted)
+        ));
+    }
+    if refusal(&ran.report).is_some() {
+        let last = ran.books.refusals.last();
+        let asked = last.map(|it| it.used_bytes.saturating_add(it.bytes));
+        let peaks = ran.books.gpus.iter().map(|gpu| gpu.peak_bytes);
+        let least = peaks.chain(asked).max().unwrap_or(0);
+        return Ok(Outcome::RanOut(least.saturating_add(machine.reserved())));
+    }
+    if let Some(problem) = failure(ran) {
+        return Err(problem);
+    }
+    let need = ran
+        .need
+        .ok_or("the job used no GPU; it needs a CUDA build of PyTorch")?;
+    match doubt(ran, is_redacted) {
+        Some(doubt) if need.bytes <= machine.capacity() => Err(doubt),
+        _ => Ok(Outcome::Completed(need)),
+    }
 }
 
 impl Tried {
-    pub fn judge(ran: Ran, value: Option<u64>, unlimited: bool, machine: &Machine) -> Self {
-        let outcome = outcome(&ran, machine).unwrap_or_else(Outcome::Unknown);
+    pub fn judge(
+        ran: Ran,
+        value: Option<u64>,
+        unlimited: bool,
+        machine: &Machine,
+        is_redacted: bool,
+    ) -> Self {
+        let outcome = outcome(&ran, machine, is_redacted).unwrap_or_else(Outcome::Unknown);
         Self {
             value,
             unlimited,
@@ -198,45 +135,64 @@ impl Tried {
         }
     }
 
+    /// Whether no card is large enough.
+    pub fn is_endless(&self) -> bool {
+        self.ran
+            .notes
+            .growth
+            .as_ref()
+            .is_some_and(|it| it.is_endless)
+    }
+
+    /// The growth that fills the card, if that is why the job does not fit, and after how many steps.
+    pub fn fills(&self, capacity: u64) -> Option<(&Growth, u64)> {
+        let growth = self.ran.notes.growth.as_ref()?;
+        let left = match self.outcome {
+            Outcome::RanOut(_) if growth.has_failed => 0,
+            Outcome::Completed(need) if need.bytes > capacity => {
+                capacity.checked_sub(need.seen_bytes)?
+            }
+            _ => return None,
+        };
+        let steps = growth.steps + left as f64 / growth.bytes_a_step;
+        Some((growth, steps as u64))
+    }
+
     /// A run without a limit that never passed the card's size is the same as one with it.
     pub fn fits(&self, capacity: u64) -> Option<bool> {
         match self.outcome {
-            Outcome::Completed(need) => (need.bytes <= capacity).then_some(true),
+            Outcome::Completed(need) => {
+                fits(need.bytes, capacity).filter(|&fits| !fits || need.peak_bytes <= capacity)
+            }
             Outcome::RanOut(_) => Some(false),
             Outcome::Unknown(_) => None,
         }
     }
 
     pub fn summary(&self, capacity: u64) -> Trial {
-        let is_over = self.need().is_some_and(|need| need.least() > capacity);
         Trial {
             value: self.value,
-            fits: self.fits(capacity).or(is_over.then_some(false)),
+            fits: self.fits(capacity),
             needed_bytes: match self.outcome {
                 Outcome::RanOut(least) => Some(least),
+                Outcome::Completed(need) if self.is_endless() => Some(need.seen_bytes),
                 _ => self.need().map(|need| need.bytes),
             },
-            at_least: matches!(self.outcome, Outcome::RanOut(_)),
+            at_least: matches!(self.outcome, Outcome::RanOut(_)) || self.is_endless(),
             unlimited: self.unlimited,
         }
     }
 
     /// The largest on the fullest GPU, unless even that was taken far from the peak.
     pub fn census(&self) -> Option<&Census> {
-        let uuid = &fullest(&self.ran)?.uuid;
-        let own = self
-            .ran
-            .report
+        let (report, need) = (&self.ran.report, self.need()?);
+        let uuid = &self.ran.books.gpus[need.gpu].uuid;
+        let own = report
             .censuses
             .iter()
             .filter(|it| it.gpu.as_ref() == Some(uuid));
         let peak_of = |census: &Census| {
-            let processes = self
-                .ran
-                .report
-                .processes
-                .iter()
-                .filter(|it| it.pid == census.pid);
+            let processes = report.processes.iter().filter(|it| it.pid == census.pid);
             let usages = processes
                 .flat_map(|it| &it.gpus)
                 .filter(|it| it.uuid == census.gpu);

@@ -3,19 +3,22 @@
 //! Without privilege a directory can be overlaid only if nothing is mounted below it. So the tree
 //! is rebuilt as far down as there are mounts, and each directory beyond gets an overlay of its own.
 //! Sockets, pipes and devices do not work through an overlay, and are not carried over otherwise.
+//! Where an overlay cannot be made or written, the directory is read-only or has a `mirror`.
 
 use std::collections::BTreeSet;
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::symlink;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::mount::{mount, mount_bind, mount_bind_recursive, mount_change, unmount};
 
-use super::{Doing, check};
+use super::mirror::Mirror;
+use super::mounts::{self, Mount};
+use super::namespaces::{Doing, check};
 
 const DEVICES: [&str; 5] = ["null", "zero", "full", "random", "urandom"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -59,23 +62,14 @@ fn bind_read_only(from: &Path, at: &Path) -> io::Result<()> {
     } as i32)
 }
 
-/// The kernel writes a space in a path as `\040`.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut parts = field.split(|&byte| byte == b'\\');
-    let mut path = parts.next().unwrap_or_default().to_vec();
-    for (code, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
-        path.push(code.iter().fold(0u8, |byte, digit| byte << 3 | digit & 7));
-        path.extend(rest);
-    }
-    OsString::from_vec(path).into()
-}
-
 /// It works in the store, a file system in memory that has the new root and every overlay's changes.
 struct Builder<'a> {
-    mounts: Vec<PathBuf>,
-    /// Directories that the job is likely to write in.
-    wanted: &'a [PathBuf],
+    mounts: Vec<Mount>,
+    places: &'a Mirror<'a>,
+    /// The directory for results, which must have a place in the new root.
+    shared: &'a Path,
     overlays: usize,
+    read_only: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
 }
 
@@ -84,16 +78,16 @@ fn in_root(path: &Path) -> PathBuf {
 }
 
 impl Builder<'_> {
-    fn overlay(&mut self, folder: &Path) -> io::Result<()> {
+    /// Its changes are kept in `changes`.
+    fn overlay(&mut self, folder: &Path, changes: &str) -> io::Result<()> {
         self.overlays += 1;
         let [lower, upper, work] =
-            ["lower", "upper", "work"].map(|it| format!("{it}{}", self.overlays));
+            ["lower", "upper", "work"].map(|it| format!("{changes}/{it}{}", self.overlays));
         symlink(folder, &lower)?;
         [&upper, &work].iter().try_for_each(fs::create_dir)?;
         // The kernel cannot copy up another user's directory, such as one above the user's own.
         for within in self
-            .wanted
-            .iter()
+            .wanted()
             .filter_map(|path| path.strip_prefix(folder).ok())
         {
             fs::create_dir_all(Path::new(&upper).join(within))?;
@@ -102,14 +96,31 @@ impl Builder<'_> {
         mount_new("overlay", &in_root(folder), &options)
     }
 
+    fn wanted(&self) -> impl Iterator<Item = &Path> {
+        self.places
+            .wanted
+            .iter()
+            .map(PathBuf::as_path)
+            .chain([self.shared])
+    }
+
+    /// What it has not mounted by now, it cannot mount for the job.
+    fn is_automounter(&self, folder: &Path) -> bool {
+        let top = self.mounts.iter().rfind(|it| it.point == folder);
+        top.is_some_and(|it| it.sort == "autofs")
+    }
+
     fn rebuild(&mut self, folder: &Path) -> io::Result<()> {
         // A directory may be entered though it cannot be listed.
-        let listed = fs::read_dir(folder)
+        let listing = (!self.is_automounter(folder)).then(|| fs::read_dir(folder));
+        let listed = listing
             .into_iter()
             .flatten()
             .flatten()
+            .flatten()
             .map(|it| it.file_name());
-        let below = self.mounts.iter().chain(self.wanted);
+        let points = self.mounts.iter().map(|it| it.point.as_path());
+        let below = points.chain(self.wanted());
         let known = below.filter_map(|path| {
             path.strip_prefix(folder)
                 .ok()?
@@ -119,6 +130,21 @@ impl Builder<'_> {
         });
         for name in BTreeSet::from_iter(listed.chain(known)) {
             let (path, copy) = (folder.join(&name), in_root(&folder.join(&name)));
+            let has_mounts = self
+                .mounts
+                .iter()
+                .any(|it| it.point.starts_with(&path) && it.point != path);
+            let is_own = ["/proc", "/sys", "/dev"]
+                .iter()
+                .any(|own| path == Path::new(own));
+            if is_own
+                || self.places.avoided.contains(&path)
+                || (self.is_automounter(&path) && !has_mounts)
+            {
+                fs::create_dir(&copy)?;
+                self.hidden.extend((!is_own).then_some(path));
+                continue;
+            }
             let Ok(about) = fs::symlink_metadata(&path) else {
                 continue;
             };
@@ -129,21 +155,56 @@ impl Builder<'_> {
                 bind_read_only(&path, &copy)?;
             } else if about.is_dir() {
                 fs::create_dir(&copy)?;
-                if ["/proc", "/sys", "/dev"]
-                    .iter()
-                    .any(|own| path == Path::new(own))
-                {
-                    continue;
-                } else if self
-                    .mounts
-                    .iter()
-                    .any(|it| it.starts_with(&path) && *it != path)
-                {
+                if has_mounts {
                     self.rebuild(&path)?;
-                } else if self.overlay(&path).is_err() && fs::read_dir(&path).is_ok() {
-                    self.hidden.push(path);
+                } else if self.overlay(&path, ".").is_err() && fs::read_dir(&path).is_ok() {
+                    match bind_read_only(&path, &copy) {
+                        Ok(()) => self.read_only.push(path),
+                        Err(_) => self.hidden.push(path),
+                    }
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Lustre and GPFS take no overlay. On one, the files of a project's group cannot be changed,
+    /// as that group has no number in the namespace.
+    fn mirror_the_rest(&self) -> io::Result<()> {
+        const SETGID: u32 = 0o2000;
+        let group = rustix::process::getegid().as_raw();
+        let needs_one = |path: &&PathBuf| {
+            let is_shared =
+                fs::metadata(path).is_ok_and(|it| it.gid() != group && it.mode() & SETGID != 0);
+            let is_writable = rustix::fs::access(*path, rustix::fs::Access::WRITE_OK).is_ok();
+            is_writable && (is_shared || self.read_only.iter().any(|it| path.starts_with(it)))
+        };
+        let mut folders = Vec::from_iter(self.places.wanted.iter().filter(needs_one));
+        folders.sort();
+        folders.dedup_by(|inner, outer| inner.starts_with(outer));
+        for (number, folder) in folders.into_iter().enumerate() {
+            let (copy, original) = (format!("mirror{number}"), format!("/.originals/{number}"));
+            fs::create_dir(&copy)?;
+            fs::create_dir_all(in_root(original.as_ref()))?;
+            bind_read_only(folder, &in_root(original.as_ref()))?;
+            self.places.make(folder, copy.as_ref(), original.as_ref())?;
+            if let Ok(within) = self.shared.strip_prefix(folder) {
+                fs::create_dir_all(Path::new(&copy).join(within))?;
+            }
+            mount_bind(&copy, in_root(folder))?;
+        }
+        Ok(())
+    }
+
+    /// Loaders hand their batches over there, so it has room of its own.
+    fn shared_memory(&mut self) -> io::Result<()> {
+        let folder = Path::new("/dev/shm");
+        fs::create_dir("shm")?;
+        mount_new("tmpfs", "shm".as_ref(), "size=50%")?;
+        if self.overlay(folder, "shm").is_err() {
+            self.hidden
+                .extend(fs::read_dir(folder).is_ok().then(|| folder.into()));
+            mount_new("tmpfs", &in_root(folder), "size=50%")?;
         }
         Ok(())
     }
@@ -162,29 +223,26 @@ fn devices() -> io::Result<()> {
     ["shm", "pts"]
         .iter()
         .try_for_each(|name| fs::create_dir(dev.join(name)))?;
-    mount_new("tmpfs", &dev.join("shm"), "size=50%")?;
     mount_new("devpts", &dev.join("pts"), "newinstance,ptmxmode=0666")
 }
 
 /// Moves this process into the view. Only `shared` stays the machine's own, and `store` is an empty
-/// directory. Returns the directories that could not be overlaid, and so look empty.
+/// directory. Returns the directories that look empty.
 pub fn enter(
     store: &Path,
     shared: &Path,
     size: &str,
-    wanted: &[PathBuf],
+    places: &Mirror,
 ) -> Result<Vec<PathBuf>, String> {
-    let cwd = std::env::current_dir().doing("find the current directory")?;
-    let table = fs::read("/proc/self/mountinfo").doing("list the mounts")?;
-    let points = table
-        .split(|&byte| byte == b'\n')
-        .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
     let mut builder = Builder {
-        mounts: points.map(unescape).collect(),
-        wanted,
+        mounts: mounts::all().doing("list the mounts")?,
+        places,
+        shared,
         overlays: 0,
+        read_only: Vec::new(),
         hidden: Vec::new(),
     };
+    let cwd = places.cwd;
 
     mount_change(
         "/",
@@ -198,11 +256,17 @@ pub fn enter(
     mount_bind("root", "root").doing("make a new root")?;
     builder
         .rebuild(Path::new("/"))
-        .doing("mirror the file system")?;
+        .and_then(|()| builder.mirror_the_rest())
+        .doing("copy the file system's layout")?;
     if let Some(folder) = builder.hidden.iter().find(|folder| cwd.starts_with(folder)) {
-        return Err(format!("cannot mount an overlay on {}", folder.display()));
+        return Err(format!(
+            "cannot bring {} into the sandbox",
+            folder.display()
+        ));
     }
-    devices().doing("make /dev")?;
+    devices()
+        .and_then(|()| builder.shared_memory())
+        .doing("make /dev")?;
     bind_read_only("/sys".as_ref(), "root/sys".as_ref()).doing("mount /sys")?;
     mount_new("proc", "root/proc".as_ref(), "").doing("mount /proc")?;
     for name in ["sys", "sysrq-trigger", "irq", "bus"] {
