@@ -6,7 +6,7 @@ use crate::findings::Group;
 use crate::frameworks::python::INTERRUPT;
 use crate::job::{Job, Proc, ProcId};
 use crate::words::{agree, numbered};
-use crate::{End, Ending, Exception, Outcome, Role, Severity};
+use crate::{End, Ending, Exception, Outcome, Role, Severity, Site};
 
 pub(super) fn exception(job: &Job, id: ProcId) -> Option<Exception> {
     job[id].exception().map(|exception| Exception {
@@ -53,38 +53,29 @@ fn by_exception(job: &Job, ids: &[ProcId]) -> Vec<(Vec<ProcId>, Ending)> {
 }
 
 pub(super) fn endings(job: &Job, groups: &[Group]) -> Vec<Ending> {
+    let mut errors: BTreeMap<usize, Vec<&Option<Site>>> = BTreeMap::new();
     let findings = groups.iter().flat_map(|group| &group.findings);
-    let errors = Vec::from_iter(findings.filter(|finding| finding.severity == Severity::Error));
-    let is_told = |id: ProcId| {
-        let site = exception(job, id).and_then(|exception| exception.site);
-        let place = job.place_of.get(&id);
-        let is_refusal = job[id].exception().is_some_and(|it| it.refusal.is_some());
-        let at_line = errors
-            .iter()
-            .filter(|error| is_refusal || error.site == site);
-        at_line
-            .flat_map(|error| &error.processes)
-            .any(|it| Some(it) == place)
-    };
-    let mut ids = job.runs[job.run]
-        .attempts
-        .last()
-        .cloned()
-        .unwrap_or_default();
-    ids.retain(|&id| job[id].exception().is_some() && has_failed(&job[id]) && !is_told(id));
-    // A launcher's own exception only passes on how its ranks ended.
-    if job
-        .listed
-        .iter()
-        .any(|&id| job[id].is_worker() && (has_failed(&job[id]) || job[id].end == End::Killed))
-    {
-        ids.retain(|&id| job[id].role != Role::Launcher);
+    for error in findings.filter(|finding| finding.severity == Severity::Error) {
+        for &place in &error.processes {
+            errors.entry(place).or_default().push(&error.site);
+        }
     }
-    Vec::from_iter(
-        by_exception(job, &ids)
-            .into_iter()
-            .map(|(_, ending)| ending),
-    )
+    let is_told = |id: ProcId| {
+        let lines = job.place_of.get(&id).and_then(|place| errors.get(place));
+        let is_refusal = job[id].exception().is_some_and(|it| it.refusal.is_some());
+        let site = exception(job, id).and_then(|exception| exception.site);
+        lines.is_some_and(|lines| is_refusal || lines.contains(&&site))
+    };
+    let last = job.runs[job.run].attempts.last();
+    let procs = || last.into_iter().flatten().map(|&id| (id, &job[id]));
+    // A launcher's own exception only passes on how its ranks ended.
+    let ended_badly = |proc: &Proc| has_failed(proc) || proc.end == End::Killed;
+    let passes_on = procs().any(|(_, proc)| proc.is_worker() && ended_badly(proc));
+    let own =
+        procs().filter(|(_, proc)| has_failed(proc) && !(passes_on && proc.role == Role::Launcher));
+    let untold = Vec::from_iter(own.map(|(id, _)| id).filter(|&id| !is_told(id)));
+    let all = by_exception(job, &untold).into_iter();
+    all.map(|(_, ending)| ending).collect()
 }
 
 /// Helpers are often told to stop, and some then say so in their status.

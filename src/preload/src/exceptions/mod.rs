@@ -17,8 +17,7 @@ use crate::census::python::{Object, call, gil::Gil};
 use crate::journal::Priority;
 use crate::recorder::{self, Recorder, contain};
 use crate::stack::Stack;
-use crate::state::thread::Thread;
-use crate::sys::SavedErrno;
+use crate::sys::{self, SavedErrno};
 use read::Raised;
 
 pub use watch::watch;
@@ -66,11 +65,10 @@ fn fatal(gil: Gil, moment: Moment) -> Option<(Raised, Option<c_int>)> {
 fn look(gil: Gil, moment: Moment) {
     let _errno = SavedErrno::new();
     contain(|| {
-        if has_error(gil) || recorder::current().is_none() {
-            return None;
-        }
-        let (raised, exit_status) = fatal(gil, moment)?;
-        let recorder = recorder::own().filter(|_| Thread::current().fresh_label().main)?;
+        // Only the main thread's exception ends a process, and only other threads are ever ended
+        // within a call into Python.
+        let recorder = recorder::current().filter(|it| it.life.pid == sys::tid())?;
+        let (raised, exit_status) = (!has_error(gil)).then(|| fatal(gil, moment))??;
         // Several moments can show the same one.
         static WRITTEN: AtomicUsize = AtomicUsize::new(0);
         let is_new = exit_status.is_some()
