@@ -8,7 +8,6 @@ import csv
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,10 +19,9 @@ from rows import Effort, Row
 
 import devenv
 import extras
+import soundness
 
 FIT = [str(devenv.RELEASE / "gpuwatch"), "fit"]
-# As many as `fit` takes by default.
-STEPS = 12
 
 
 def job(*arguments: str | int) -> list[str]:
@@ -33,19 +31,15 @@ def job(*arguments: str | int) -> list[str]:
 
 
 def speed(work: Path, effort: Effort) -> Iterator[Row]:
-    gpt2 = job("gpt2", "AdamW", 8, 0, STEPS)
-    simulate = [sys.executable, str(devenv.ROOT / "scripts/simulate"), "--no-build", "--torch"]
-    pairs = [
-        (cost(work, *FIT, "--gpu=h100", "--", *gpt2).seconds, cost(work, *simulate, *gpt2).seconds)
-        for _ in range(effort.censuses)
-    ]
-    whole, bare = map(median, zip(*pairs, strict=True))
-    yield Row("`gpuwatch fit` on GPT-2", whole, "s", target=12)
-    yield Row("The same", whole, "s", "its steps on the bare simulator", bare, 1.2)
-    # The kernel counts a process's memory only if it ends by itself.
+    gpt2 = job("gpt2", "AdamW", 8, 0, 100_000, "evaluate")
+    runs = [cost(work, *FIT, "--gpu=h100", "--", *gpt2).seconds for _ in range(effort.censuses)]
+    yield Row("`gpuwatch fit` on GPT-2, with evaluation", median(runs), "s", target=8)
+    generated = cost(work, *FIT, "--gpu=h100", "--", *job("generate", "Llama-2-7B", 8, 1024))
+    yield Row("On 1,024 tokens from a 7B model", generated.seconds, "s", target=60)
+    yield Row("Its RAM", generated.megabytes * 1e6 / 2**30, "GiB", target=4)
     llama = job("Llama-3-8B", "AdamW", 1, 0, 3)
     large = cost(work, *FIT, "--memory=256GiB", "--", *llama)
-    yield Row("Its RAM with 8 billion parameters", large.megabytes * 1e6 / 2**30, "GiB", target=4)
+    yield Row("Its RAM in training 8 billion parameters", large.megabytes * 1e6 / 2**30, "GiB", target=4)
 
 
 def estimate(run: dict[str, str], *flags: str) -> int:
@@ -78,3 +72,15 @@ def accuracy(_: Path, __: Effort) -> Iterator[Row]:
         yield Row(work, median(ours), "%", target=2)
         yield Row("The same", median(ours), "%", "xMem", median(theirs))
         yield Row("The worst", max(ours), "%", "xMem", max(theirs))
+
+
+def sound(work: Path, _: Effort) -> Iterator[Row]:
+    checks = []
+    for check in soundness.check(range(100), work):
+        devenv.say(str(check))
+        checks.append(check)
+    dead = sum(it.passed_one_that_dies for it in checks)
+    wrong = sum(not it.has_right_need for it in checks)
+    yield Row(f"Of {len(checks)} jobs: passed by `fit`, and then refused", dead, "jobs", target=0)
+    yield Row("Their need is off by more than 5%", wrong, "jobs", target=0)
+    yield Row('"Cannot tell"', sum(it.fits is None for it in checks), "jobs", target=10)

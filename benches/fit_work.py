@@ -1,6 +1,7 @@
-"""The jobs that `gpuwatch fit` is measured on. All train in fp32 on made-up data.
+"""The jobs that `gpuwatch fit` is measured on. Their data is made up.
 
-usage: fit_work.py MODEL OPTIMIZER BATCH WHEN_TO_CLEAR STEPS [no-cudnn]
+usage: fit_work.py MODEL OPTIMIZER BATCH WHEN_TO_CLEAR STEPS [no-cudnn] [evaluate]
+       fit_work.py generate MODEL BATCH TOKENS
 
 The models, the shapes of their inputs and WHEN_TO_CLEAR, which places `zero_grad`, are those of
 the runs in fit_rtx3060.csv.
@@ -76,6 +77,8 @@ def language_model(name: str) -> Any:
             return hf.OPTForCausalLM(config)
         case "T5-small":
             return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0))
+        case "Llama-2-7B":
+            return hf.LlamaForCausalLM(hf.LlamaConfig(max_position_embeddings=4096))
         case "Llama-3-8B":
             config = hf.LlamaConfig(
                 vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
@@ -111,7 +114,7 @@ def main(name: str, optimizer_name: str, batch: str, clear: str, steps: str, *fl
         if place == int(clear):
             optimizer.zero_grad()
 
-    for _ in range(int(steps)):
+    for step in range(1, int(steps) + 1):
         reach(BEFORE_FORWARD)
         # The real runs too kept each output until the next replaced it.
         _output, loss = forward()
@@ -119,7 +122,20 @@ def main(name: str, optimizer_name: str, batch: str, clear: str, steps: str, *fl
         loss.backward()
         optimizer.step()
         reach(AFTER_STEP)
+        if "evaluate" in flags and step % 1000 == 0:
+            with torch.no_grad():
+                for _ in range(200):
+                    forward()[1].item()
+
+
+def generate(name: str, batch: str, tokens: str) -> None:
+    torch.set_default_dtype(torch.half)
+    with torch.device("cuda"):
+        model = language_model(name).eval()
+    prompts = torch.full((int(batch), TOKENS), 7).cuda()
+    text = model.generate(prompts, max_new_tokens=int(tokens), pad_token_id=0)
+    assert text.shape[1] == TOKENS + int(tokens)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    generate(*sys.argv[2:]) if sys.argv[1] == "generate" else main(*sys.argv[1:])
