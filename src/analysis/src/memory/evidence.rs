@@ -121,11 +121,13 @@ impl<'a> Evidence<'a> {
             let evaluated = evaluation.is_some_and(|pass| pass.rows.contains(&growth.key));
             !matches!(growth.key.0, Kind::Imported | Kind::Managed) && !evaluated
         });
-        let need = Need::of(trace, refused, &step, &breakdown).map(|need| Need {
-            room: need.room - breakdown.free.filter(|_| is_capped).unwrap_or(0),
-            grows: growing.gained() >= LEAST_GAIN,
-            ..need
-        });
+        let dominant = census::dominant(trace, refused, census);
+        let need =
+            Need::of(trace, refused, &step, &breakdown, dominant.as_ref()).map(|need| Need {
+                room: need.room - breakdown.free.filter(|_| is_capped).unwrap_or(0),
+                grows: growing.gained() >= LEAST_GAIN,
+                ..need
+            });
         let forward = census.and_then(|census| census.forward.as_ref());
         let stack = trace.stack(record.site);
         let predicts = stack.is_some_and(|stack| predicts_with_gradients(stack, forward))
@@ -148,7 +150,7 @@ impl<'a> Evidence<'a> {
             framework,
             own,
             is_capped,
-            dominant: census::dominant(trace, refused, census),
+            dominant,
             step,
             need,
             growing,

@@ -6,17 +6,23 @@
 use gpuwatch_trace::{CensusOptimizer, Stage};
 
 use super::breakdown::Breakdown;
+use super::census::{TensorGroup, TensorKind};
 use super::fits::{fits, margin};
 use super::step::{Phase, Step};
-use crate::Trace;
 use crate::fold::Refused;
 use crate::frameworks::Sign;
 use crate::frameworks::training::state_copies;
+use crate::{Census, Trace};
 
 /// How many times what it has taken a pass is taken to need, where nothing says how far it is.
 const UNKNOWN_PROGRESS: f64 = 2.5;
 /// The last layer's output is copied to float32, normalised and differentiated, so it counts more.
 const LAST_LAYER: u64 = 3;
+
+/// What a loss over so many logits takes at its peak, in float32.
+fn loss_bytes(logits: u64) -> u64 {
+    logits.min(1 << 50) * LAST_LAYER * size_of::<f32>() as u64
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Need {
@@ -27,6 +33,8 @@ pub(crate) struct Need {
     /// What follows the size of the batch: an estimate, and what was seen of it.
     pub scaled: u64,
     pub scaled_seen: u64,
+    /// The largest of those tensors.
+    pub largest: u64,
     /// The estimate's part for a last layer that had not run.
     pub last_layer: u64,
     /// What is there at the end of the backward pass, and the optimizer's temporaries beyond that.
@@ -69,6 +77,7 @@ impl Need {
         refused: &Refused,
         step: &Step,
         breakdown: &Breakdown,
+        dominant: Option<&TensorGroup>,
     ) -> Option<Self> {
         let (size, stage) = (step.size?, step.stage()?);
         let census = breakdown.ledger.census.as_ref();
@@ -77,6 +86,8 @@ impl Need {
         let with_backward = |forward: u64, largest: u64| forward + 2 * largest * u64::from(trains);
         let is_alike = |fitted: &super::step::Fitted| fitted.size.trained == trains;
         let in_loss = (trace.stack(refused.record.site)).is_some_and(|it| it.has(Sign::ClassLoss));
+        let logits =
+            dominant.filter(|it| it.kind == Some(TensorKind::Logits) && it.marks.is_request);
         let mut last_layer = 0;
         let (scaled, whole) = match (step.fitted.filter(is_alike), stage) {
             (Some(fitted), _) => {
@@ -85,6 +96,15 @@ impl Need {
                     (before.min(fitted.size.peak) as f64 * fitted.times.min(1e4)) as u64,
                     true,
                 )
+            }
+            (_, Stage::Forward | Stage::Other) if trains && logits.is_some() => {
+                let logits = logits?;
+                let rest = size
+                    .forward
+                    .saturating_sub(logits.bytes - logits.marks.in_variables.min(logits.bytes));
+                let numbers = refused.record.tensor.iter().flat_map(|it| &it.shape);
+                let numbers = numbers.fold(1u64, |all, &length| all.saturating_mul(length));
+                (rest + loss_bytes(numbers), in_loss)
             }
             // The loss is the end of the forward pass.
             (_, Stage::Forward | Stage::Other) if trains && in_loss => {
@@ -103,10 +123,17 @@ impl Need {
                     None => (UNKNOWN_PROGRESS - 1.0, 0.0),
                 };
                 last_layer = (size.forward as f64 * last) as u64;
+                if let Some(numbers) = census.and_then(Census::logits_to_come) {
+                    last_layer = loss_bytes(numbers);
+                }
                 let forward = (size.forward as f64 * (1.0 + rest)) as u64 + last_layer;
                 (with_backward(forward, size.largest), false)
             }
             (_, Stage::Other) => (with_backward(size.forward, size.largest), false),
+            (_, Stage::Optimizer) => (
+                with_backward(size.forward, size.largest).min(size.peak),
+                true,
+            ),
             _ => {
                 // The model's output may have been freed before the backward pass began.
                 let made = breakdown.made_by_backward();
@@ -136,6 +163,7 @@ impl Need {
             fixed,
             scaled: scaled.clamp(size.forward, 1 << 56),
             scaled_seen: size.forward,
+            largest: size.largest,
             last_layer,
             settled: fixed + trained * u64::from(trains && !has_gradients),
             temporaries: trained * u64::from(trains && trace.has(Sign::AdamForEach)),
@@ -173,9 +201,17 @@ impl Need {
         fits(self.estimate() + beyond, self.room) == Some(true)
     }
 
+    /// The same for a step that no allocator has tried. A large block that is freed and then split
+    /// cannot serve the next like it, so such a step needs room for another.
+    pub fn would_fit(&self, beyond: u64) -> bool {
+        self.leaves_margin(beyond)
+            && fits(self.fixed + self.scaled + self.largest + beyond, self.room) != Some(false)
+    }
+
     /// `None` if the trace cannot tell.
     pub fn fits(&self) -> Option<bool> {
-        fits(self.figure(), self.room).filter(|&fits| !fits || self.whole && !self.grows)
+        let is_sure = self.whole && !self.grows && self.would_fit(0);
+        fits(self.figure(), self.room).filter(|&fits| !fits || is_sure)
     }
 
     /// How much more room it needs.
@@ -224,6 +260,7 @@ impl Need {
         Self {
             scaled: scale(self.scaled),
             scaled_seen: scale(self.scaled_seen),
+            largest: scale(self.largest),
             ..self
         }
     }

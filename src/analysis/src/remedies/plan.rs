@@ -16,6 +16,10 @@ use crate::words::MIB;
 const LEAST_SHARE: u64 = 50;
 /// Where the batch is not known, it is divided by no more than this.
 const MOST_PARTS: u64 = 256;
+/// A larger first dimension is no batch.
+const MOST_SAMPLES: u64 = 1 << 22;
+/// A pass that was seen only in part is given one part in this many more than its estimate.
+const UNSEEN: u64 = 3;
 /// Logits are computed for this many positions at a time, or for fewer that take this much.
 const CHUNK: u64 = 256;
 const CHUNK_BYTES: u64 = 128 * MIB;
@@ -107,6 +111,7 @@ impl<'e> Planner<'e> {
                 Need {
                     scaled: rest + chunk + head,
                     scaled_seen: rest + chunk + head,
+                    largest: chunk / LOGIT_COPIES,
                     whole: need.whole || group.marks.is_request,
                     ..need
                 }
@@ -130,41 +135,60 @@ impl<'e> Planner<'e> {
 
     /// The largest batch that fits or, where its size is not known, the largest such fraction.
     fn smaller_batch(&self) -> Plan<'e> {
-        let need = self.need;
-        let batch = self.evidence.batch();
-        let fits_with = |share: f64, gradients: u64| {
-            let forward = Need {
-                settled: 0,
-                temporaries: 0,
-                ..need.scaled_by(share)
-            };
-            forward.leaves_margin(gradients)
+        let (need, batch) = (
+            self.need,
+            self.evidence.batch().filter(|&it| it <= MOST_SAMPLES),
+        );
+        let passes = |share: f64| Need {
+            settled: 0,
+            temporaries: 0,
+            ..need.scaled_by(share)
         };
-        // Accumulating keeps the gradients through every forward pass.
-        let tries = [(need.settled - need.fixed, self.trains), (0, false)];
-        tries.into_iter().find_map(|(gradients, accumulates)| {
-            let parts = (2..=MOST_PARTS).find(|&parts| fits_with(1.0 / parts as f64, gradients))?;
-            let whole = batch.unwrap_or(0).min(1 << 20);
-            let to = (1..whole).rfind(|&to| fits_with(to as f64 / whole as f64, gradients));
-            let (change, share) = match (batch, to) {
-                (Some(from), Some(to)) => (
+        let fits_with = |share: f64, gradients: u64| {
+            let unseen = if need.whole {
+                0
+            } else {
+                passes(share).scaled / UNSEEN
+            };
+            passes(share).would_fit(gradients + unseen)
+        };
+        let largest = |gradients| match batch {
+            Some(from) => (1..from)
+                .rev()
+                .map(|to| to as f64 / from as f64)
+                .find(|&it| fits_with(it, gradients)),
+            None => (2..=MOST_PARTS)
+                .map(|parts| 1.0 / parts as f64)
+                .find(|&it| fits_with(it, gradients)),
+        };
+        // Accumulating keeps the gradients through every pass. It is not worth half the batch.
+        let (alone, beside) = (largest(0), largest(need.settled - need.fixed));
+        let beside = beside.filter(|&share| Some(share * 2.0) >= alone);
+        let one_sample = batch.filter(|&from| from > 1).map(|from| 1.0 / from as f64);
+        let one_sample = one_sample.filter(|&share| passes(share).estimate() <= need.room);
+        let accumulates = self.trains && (beside.is_some() || alone.is_none());
+        let (change, share) = match (batch, beside.or(alone).or(one_sample)) {
+            (Some(from), Some(share)) => {
+                let to = (from as f64 * share).round() as u64;
+                (
                     Change::SmallerBatch {
                         from,
                         to,
                         accumulates,
                     },
-                    to as f64 / from as f64,
-                ),
-                (Some(batch), None) => {
-                    (Change::SmallerSamples { parts, batch }, 1.0 / parts as f64)
-                }
-                (None, _) => (
-                    Change::DivideBatch { parts, accumulates },
-                    1.0 / parts as f64,
-                ),
-            };
-            Some((change, need.scaled_by(share)))
-        })
+                    share,
+                )
+            }
+            (None, share) => {
+                let parts = (1.0 / share?).round() as u64;
+                (Change::DivideBatch { parts, accumulates }, share?)
+            }
+            (Some(batch), None) => {
+                let parts = (2..=MOST_PARTS).find(|&parts| fits_with(1.0 / parts as f64, 0))?;
+                (Change::SmallerSamples { parts, batch }, 1.0 / parts as f64)
+            }
+        };
+        Some((change, need.scaled_by(share)))
     }
 
     fn checkpointing(&self) -> Plan<'e> {
@@ -185,6 +209,7 @@ impl<'e> Planner<'e> {
         let outside = need.scaled_seen.saturating_sub(blocks.activations);
         let saved = (blocks.activations).checked_sub(inputs + again.saturating_sub(outside))?;
         let mut after = need.less_scaled(saved);
+        after.grows |= !blocks.are_alike;
         if !need.whole && evidence.step.stage()? == Stage::Forward {
             // The blocks that had not run will save as much.
             let body = need.scaled.saturating_sub(need.last_layer) as f64;
@@ -226,6 +251,25 @@ impl<'e> Planner<'e> {
                 ..self.need
             },
         ))
+    }
+
+    /// Where the optimizer's step and the passes are each too large, neither change helps alone.
+    fn lean_step_and_smaller_batch(&self) -> Option<Vec<Remedy>> {
+        let ((lean, after), need) = (self.lean_step()?, self.need);
+        let are_both_too_large =
+            need.settled + need.temporaries > need.room && after.fits() == Some(false);
+        let next = Self {
+            need: after,
+            ..*self
+        };
+        let batch = next
+            .smaller_batch()
+            .filter(|it| are_both_too_large && it.1.estimate() <= need.room)?;
+        let first = Remedy {
+            saves_bytes: None,
+            ..self.weighed((lean, after))
+        };
+        Some(vec![first, then(next.weighed(batch))])
     }
 
     fn state(&self) -> u64 {
@@ -285,6 +329,9 @@ pub(crate) fn for_step(evidence: &Evidence, need: Option<Need>) -> Vec<Remedy> {
         return Vec::new();
     };
     let need = planner.need;
+    if let Some(both) = planner.lean_step_and_smaller_batch() {
+        return both;
+    }
     let plans = [
         planner.for_kind(),
         planner.lean_step(),
@@ -338,6 +385,15 @@ pub(crate) fn for_larger_input(evidence: &Evidence) -> Option<Remedy> {
     Some(remedy)
 }
 
+/// A remedy that is to follow another.
+fn then(remedy: Remedy) -> Remedy {
+    Remedy {
+        text: format!("then {}", remedy.text),
+        enough: None,
+        ..remedy
+    }
+}
+
 /// A cause's own fix, which frees so many bytes. If the step is still too large, what to do next.
 pub(crate) fn freeing(
     evidence: &Evidence,
@@ -347,11 +403,7 @@ pub(crate) fn freeing(
 ) -> Vec<Remedy> {
     let (saves_bytes, enough) = (Some(bytes), after.and_then(|after| after.fits()));
     let next = for_step(evidence, after.filter(|_| enough == Some(false)));
-    let next = next.into_iter().take(1).map(|then| Remedy {
-        text: format!("then {}", then.text),
-        enough: None,
-        ..then
-    });
+    let next = next.into_iter().take(1).map(then);
     [Remedy {
         saves_bytes,
         enough,

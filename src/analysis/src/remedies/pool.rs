@@ -8,13 +8,13 @@ use super::Remedy;
 use super::blame::Explanation;
 use crate::fold::Refused;
 use crate::frameworks::pools::{Setting, library};
-use crate::words::{bytes, count};
+use crate::words::{MIB, bytes, count};
 use crate::{Census, NamedHolder};
 
-/// The variable with the most arrays, if it has a quarter of them.
+/// The variable with the most arrays, if it has a quarter of them and that is not a trifle.
 pub(crate) fn holder(census: &Census) -> Option<&NamedHolder> {
     let largest = census.holders.first().filter(|_| census.arrays.is_some())?;
-    (largest.bytes >= census.tensor_bytes / 4).then_some(largest)
+    (largest.bytes >= (census.tensor_bytes / 4).max(MIB)).then_some(largest)
 }
 
 /// Such as "its arrays took 5.0 GiB; `replay` had 4.0 GiB, and the largest were 1 array of ...".

@@ -155,10 +155,11 @@ impl Stack {
         self.python.iter().any(|frame| frame.is(sign))
     }
 
-    /// The operator that the innermost Python frame called.
+    /// The operator that Python called. Its kernel may be Python again.
     pub(crate) fn operator(&self) -> Option<&str> {
         let is_python = |frame: &Frame| frame.function.as_deref().is_some_and(python::evaluates);
-        let within = self.native.iter().take_while(|frame| !is_python(frame));
+        let within = self.native.iter().skip_while(|it| it.operator.is_none());
+        let within = within.take_while(|frame| !is_python(frame));
         within.filter_map(|frame| frame.operator.as_deref()).last()
     }
 

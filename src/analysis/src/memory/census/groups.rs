@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use gpuwatch_trace::{self as trace, CensusGroup, Kind, Ordinal, TensorRole};
+use gpuwatch_trace::{
+    self as trace, CensusGroup, CensusHolder, HolderState, Kind, Ordinal, TensorRole, Through,
+};
 
 use crate::fold::Refused;
 use crate::frameworks::Sign;
@@ -73,6 +75,8 @@ pub(crate) struct Marks {
     /// A model that is not trained replaces it with a longer one in each step.
     pub lengthens: bool,
     pub is_request: bool,
+    /// The bytes of it that the user's variables keep.
+    pub in_variables: u64,
     /// For logits: the words or classes.
     pub classes: u64,
     /// It stands for groups of several shapes or types.
@@ -208,6 +212,13 @@ impl TensorGroup {
             let module = row.module.and_then(|it| record.modules.get(it as usize));
             let mut forwards = module.into_iter().flat_map(|module| &module.forwards);
             group.marks.embedding |= forwards.any(|it| it.file.ends_with(EMBEDDING_FILE));
+            let holder = row.holder.and_then(|it| record.holders.get(it as usize));
+            let is_variable = |it: &CensusHolder| {
+                it.through == Through::Reference
+                    && it.state == HolderState::Held
+                    && it.package.is_none()
+            };
+            group.marks.in_variables += row.bytes * u64::from(holder.is_some_and(is_variable));
             if let Some(stack) = trace.stack(row.site) {
                 let grows = row.born.is_some_and(births::is_lengthening);
                 group.marks.note_origin(stack, grows);
@@ -234,6 +245,7 @@ impl TensorGroup {
                 .fold(0, |sum, it| sum.saturating_add(it.bytes)),
             ..largest.clone()
         };
+        joined.marks.in_variables = groups.clone().map(|it| it.marks.in_variables).sum();
         for other in groups {
             joined.marks.is_mixed |= (&other.shape, &other.dtype) != (&joined.shape, &joined.dtype);
             joined.marks.is_request |= other.marks.is_request;

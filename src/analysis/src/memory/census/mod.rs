@@ -59,6 +59,26 @@ impl NamedHolder {
         parts.map(|part| part.bytes).sum()
     }
 
+    /// What it may have gathered from some sites: nothing if it is stale or a running call, and
+    /// not the parts of the one model that is in use. `growing` are all the sites that have risen.
+    fn gathered(&self, sites: &[Option<SiteId>], growing: &[Option<SiteId>]) -> u64 {
+        let is_growing =
+            |it: &Part| it.role == Some(TensorRole::Weights) && growing.contains(&it.site);
+        let is_fixed = self.record.models == 1 && !self.parts.iter().any(is_growing);
+        let is_in_use = |part: &Part| match part.role {
+            Some(TensorRole::Gradients) if is_fixed => true,
+            Some(TensorRole::Weights | TensorRole::Gradients | TensorRole::Optimizer) => {
+                !self.path.is_many() && part.born.is_some_and(|born| born.steps == 1)
+            }
+            _ => false,
+        };
+        let own = self
+            .parts
+            .iter()
+            .filter(|it| self.is_lasting() && sites.contains(&it.site) && !is_in_use(it));
+        own.map(|part| part.bytes).sum()
+    }
+
     /// Of several lines that store into it, the one that allocated most of what it has.
     fn store(&self, trace: &Trace) -> Option<&CodeLine> {
         let passes = |site, line: &CodeLine| {
@@ -106,6 +126,21 @@ impl Census {
         (!model.contains('*') && !self.holders.iter().any(is_a_packages)).then_some(model)
     }
 
+    /// How many logits a language model that is running will make: a score for each word of its
+    /// embedding, for each token of its input. Its last layer has that width, or that shape.
+    pub(crate) fn logits_to_come(&self) -> Option<u64> {
+        let (input, last) = (
+            &self.training.as_ref()?.input,
+            self.forward.as_ref()?.widths.last,
+        );
+        let embedding = self.groups.iter().find(|it| it.marks.embedding)?;
+        let (&[batch, tokens], &words) = (&input[..], embedding.shape.first()?) else {
+            return None;
+        };
+        (words == last || embedding.count > 1)
+            .then(|| batch.saturating_mul(tokens).saturating_mul(words))
+    }
+
     /// Whether a backward pass is to follow what the job is doing.
     pub(crate) fn will_train(&self) -> bool {
         match &self.forward {
@@ -136,25 +171,11 @@ impl Census {
         (Vec::from_iter(names), idle().map(|it| it.bytes).sum())
     }
 
-    /// A row's bytes that are no leak: stale ones, a running call's, and the gradients of a model
-    /// whose weights are not among the `growing` sites.
+    /// A row's bytes that are no leak. `growing` are the sites that have risen.
     pub(crate) fn passing(&self, (kind, site): RowKey, growing: &[Option<SiteId>]) -> u64 {
-        let of = |holder: &NamedHolder| {
-            let has = |role| {
-                holder
-                    .parts
-                    .iter()
-                    .filter(move |part| part.role == Some(role))
-            };
-            let is_fixed = holder.record.models == 1
-                && !has(TensorRole::Weights).any(|part| growing.contains(&part.site));
-            let gradients = has(TensorRole::Gradients).filter(|part| is_fixed && part.site == site);
-            match holder.is_lasting() {
-                true => gradients.map(|part| part.bytes).sum(),
-                false => holder.bytes_from(|other| other == site),
-            }
-        };
         let holders = self.holders.iter().filter(|_| kind == Kind::Tensor);
+        let of =
+            |it: &NamedHolder| it.bytes_from(|other| other == site) - it.gathered(&[site], growing);
         holders.map(of).sum()
     }
 
@@ -172,9 +193,9 @@ impl Census {
 
     /// The lasting holder that has the most from some sites, if that is a fair part of `bytes`.
     pub(crate) fn keeper(&self, sites: &[Option<SiteId>], bytes: u64) -> Option<&NamedHolder> {
-        let share = |holder: &&NamedHolder| holder.bytes_from(|site| sites.contains(&site));
-        let lasting = self.holders.iter().filter(|holder| holder.is_lasting());
-        lasting
+        let share = |holder: &&NamedHolder| holder.gathered(sites, sites);
+        self.holders
+            .iter()
             .max_by_key(share)
             .filter(|holder| share(holder) > bytes / 4)
     }

@@ -60,6 +60,7 @@ impl<'a> Tree<'a> {
             (count > 1 && !self.callees[place].is_empty()).then(|| Blocks {
                 list: list.to_owned(),
                 count,
+                are_alike: self.modules[place].forwards.len() <= 1,
                 activations: within[place],
             })
         };

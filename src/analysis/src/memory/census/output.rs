@@ -145,6 +145,8 @@ pub(crate) struct Blocks {
     /// The container that has them, such as `model.blocks`.
     pub list: String,
     pub count: u64,
+    /// Whether they are of one class. Those of a U-Net are not, and keep what they hand across.
+    pub are_alike: bool,
     /// With those of the modules in them.
     pub activations: u64,
 }

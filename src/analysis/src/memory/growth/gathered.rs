@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use gpuwatch_trace::{Born, Kind, SiteId, TensorRole, Through};
 
 use super::{Growth, LEAST_STEPS, Pace, Shape};
-use crate::fold::{Refused, Usage};
+use crate::fold::{Refused, RowKey, Usage};
 use crate::frameworks::holders;
 use crate::memory::births::{is_gathering, is_lengthening, spacing};
 use crate::memory::census::Part;
+use crate::words::distinct;
 use crate::{Census, NamedHolder, Trace};
 
 /// How a part has grown, if it has.
@@ -51,6 +52,17 @@ fn shape(
             Shape::Inference
         },
     )
+}
+
+/// Whether all that lasts of a row was made in one step, so that the rest of its rise is stale.
+pub(super) fn is_from_one_step(census: &Census, key: RowKey) -> bool {
+    let is_lasting = |it: Option<&NamedHolder>| it.is_none_or(NamedHolder::is_lasting);
+    let own = census
+        .parts()
+        .filter(|it| (Kind::Tensor, it.1.site) == key && is_lasting(it.0));
+    let ages = own.map(|(_, part)| part.born.map(|born| [born.newest, born.oldest]));
+    let ages: Option<Vec<_>> = ages.collect();
+    ages.is_some_and(|ages| distinct(ages.into_iter().flatten()).len() == 1)
 }
 
 fn pace(born: Born, bytes: u64) -> Pace {

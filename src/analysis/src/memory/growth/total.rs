@@ -40,7 +40,9 @@ impl<'a> Growing<'a> {
             if !matches!(growth.shape, Shape::Communicators) && (lasting > 0 || passing > 0) {
                 growth.gained = before.min(lasting);
             }
-            growth.gained > 0 && passing < before / 2
+            let is_refuted = growth.shape != Shape::Lengthening
+                && census.is_some_and(|census| gathered::is_from_one_step(census, growth.key));
+            growth.gained > 0 && passing < before / 2 && !is_refuted
         });
         // The failed step added nothing that lasts.
         let fitted = refused

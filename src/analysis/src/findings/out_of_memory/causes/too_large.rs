@@ -10,8 +10,12 @@ pub(super) fn claim(evidence: &Evidence, _: &mut Unclaimed) -> Option<Claim> {
 
 pub(super) fn explain(_: Scope, evidence: &Evidence, _: u64) -> Explanation {
     let total = bytes(evidence.total().unwrap_or(0));
-    let (it, why) = match evidence.dominant.as_ref().and_then(|it| it.kind) {
-        Some(kind) => (format!("that, for {}, is", kind.noun()), kind.reason()),
+    let known = evidence
+        .dominant
+        .as_ref()
+        .and_then(|it| Some((it, it.kind?)));
+    let (it, why) = match known {
+        Some((group, kind)) => (format!("{}, {group}, take", kind.noun()), kind.reason()),
         None => (
             "that is".into(),
             "no freeing would help; a request of this size often comes from a wrong shape or a \
