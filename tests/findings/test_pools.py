@@ -42,6 +42,7 @@ JAX_JOB = """
         resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
         return jnp.zeros((1 << 20, 1 << 20)).block_until_ready()  # refused
 
+    data = [[row] for row in range(5000)] + [[jnp.ones((512, 512))]]
     agent = Agent()
     train(agent)
 """
@@ -66,7 +67,8 @@ def test_a_real_jax_job_has_its_line_its_size_and_its_holder(node):
     assert [census["trigger"] for census in report["censuses"]] == ["request", "refusal"]
     for census in report["censuses"]:
         assert (census["arrays"], census["complete"]) == ("on-host", True)
-        assert holders(census) == {"replay": 128, "kept[*]": 16, "agent.params[*]": 5}
+        expected = {"replay": 128, "kept[*]": 16, "agent.params[*]": 5, "data[*][*]": 1}
+        assert holders(census) == expected
         forms = [(group["shape"], group["dtype"]) for group in census["groups"]]
         assert forms[0] == ([32768, 1024], "float32")
         assert ([1024, 512], "bfloat16") in forms

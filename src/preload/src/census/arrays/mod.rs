@@ -16,7 +16,7 @@ use super::names::{Names, is_exception};
 use super::program::{Program, globals_of, is_name};
 use super::python::{Class, Frame, LARGEST_HEAP, Object, Pause, Thread};
 use super::stores::Stores;
-use super::walk::MOST_OBJECTS;
+use super::walk::{MOST_OBJECTS, WIDE};
 use crate::hash::Map;
 use crate::stack::installed::Installed;
 use crate::sys::MILLISECOND;
@@ -51,6 +51,8 @@ struct Walk<'p> {
     budget: &'p Budget,
     names: Names<'p>,
     queue: VecDeque<Object<'p>>,
+    /// Large containers, which are mostly data. They come last.
+    postponed: Vec<Object<'p>>,
     is_array: Map<Class<'p>, bool>,
     /// By their memory.
     found: Map<usize, Found>,
@@ -141,19 +143,26 @@ impl<'p> Walk<'p> {
         }
     }
 
+    /// Says whether that was all that it refers to.
+    fn expand(&mut self, parent: Object<'p>, most: usize) -> bool {
+        let (children, is_all) = parent.referents(most);
+        for child in children {
+            if self.admits(child) {
+                self.names.reached(child, parent);
+                self.enter(child);
+            }
+        }
+        is_all
+    }
+
     fn run(&mut self) {
         while let Some(parent) = self
             .queue
             .pop_front()
             .filter(|_| self.budget.has_a_moment())
         {
-            let (children, is_all) = parent.referents(MOST_OBJECTS);
-            self.budget.require(is_all);
-            for child in children {
-                if self.admits(child) {
-                    self.names.reached(child, parent);
-                    self.enter(child);
-                }
+            if !self.expand(parent, WIDE) {
+                self.postponed.push(parent);
             }
         }
     }
@@ -181,6 +190,11 @@ impl<'p> Walk<'p> {
             .into_iter()
             .for_each(|frame| self.start_at_locals(frame));
         self.run();
+        while let Some(parent) = self.postponed.pop().filter(|_| self.budget.has_time()) {
+            let is_all = self.expand(parent, MOST_OBJECTS);
+            self.budget.require(is_all);
+            self.run();
+        }
     }
 
     fn search_heap(&mut self, pause: &'p Pause) {
@@ -238,6 +252,7 @@ pub fn take<'p>(
         budget: &budget,
         names: Names::new(&program),
         queue: VecDeque::new(),
+        postponed: Vec::new(),
         is_array: Map::default(),
         found: Map::default(),
     };

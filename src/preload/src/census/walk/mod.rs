@@ -22,7 +22,7 @@ use tensors::Graphs;
 use training::Findings;
 
 /// Of a larger container, only so many items are looked at before the rest of the job has been.
-const WIDE: usize = 2000;
+pub const WIDE: usize = 2000;
 /// The objects that one sort of holder gets before the others have had their turn.
 const TURN: usize = 60_000;
 /// This bounds the census's own memory.
@@ -214,7 +214,7 @@ impl<'p> Walk<'p> {
             return None;
         }
         self.names.reached(table, instance);
-        let mut values = Set::default();
+        let (mut values, waiting) = (Set::default(), self.frontier.private.len());
         for (key, value) in table.items() {
             values.insert(value, ());
             // A module has a dozen tables of hooks, nearly always empty.
@@ -223,10 +223,15 @@ impl<'p> Walk<'p> {
             if !value.may_refer() || skip.contains(&name) || (is_empty && name.starts_with('_')) {
                 continue;
             }
-            if name.starts_with('_') && self.names.public_name(instance.class(), name).is_none() {
+            if name.starts_with('_') {
                 self.frontier.private.push_back((value, table));
             } else {
                 self.visit(value, table);
+            }
+        }
+        if self.frontier.private.len() > waiting {
+            for value in self.names.through_properties(instance) {
+                self.visit(value, instance);
             }
         }
         Some(values)
@@ -245,7 +250,10 @@ impl<'p> Walk<'p> {
             .flatten();
         let (children, is_all) = parent.referents(WIDE);
         for child in children {
-            if !done.as_ref().is_some_and(|done| done.contains_key(&child)) {
+            // Their ways are spelled `__self__` and `__closure__`.
+            if parent.is_exactly(c"method") || parent.is_exactly(c"function") {
+                self.frontier.private.push_back((child, parent));
+            } else if !done.as_ref().is_some_and(|done| done.contains_key(&child)) {
                 self.visit(child, parent);
             }
         }
