@@ -186,9 +186,8 @@ def test_lightning(node):
                 return output.mean()
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters())
-        task = Task()
         trainer = lightning.Trainer(max_epochs=1, barebones=True, devices=1)
-        trainer.fit(task, torch.utils.data.DataLoader(range(100)))
+        trainer.fit(Task(), torch.utils.data.DataLoader(range(100)))
     """
     script = node.configure(gpus=1, memory_mb=4096).script(source)
     node.python(script, status=1)
@@ -196,7 +195,8 @@ def test_lightning(node):
     report = node.report()
     finding = report.finding("out-of-memory")
     assert_adds_up(report["censuses"][0])
-    assert (finding["cause"], finding["holder"]["name"]) == ("growth", "task.outputs[*]")
+    name = "trainer.lightning_module.outputs[*]"
+    assert (finding["cause"], finding["holder"]["name"]) == ("growth", name)
     assert finding["culprit_site"]["line"] == line_of(script, "blame")
     assert report["censuses"][0]["roles"]["optimizer"] == pytest.approx(32 * MiB, rel=0.01)
 

@@ -285,6 +285,20 @@ impl<'p> Reader<'p> {
         found
     }
 
+    /// For a method that is only `return self.one.two`: those attributes.
+    pub fn returned_attributes(&self, code: Code<'p>) -> Option<Vec<&'p str>> {
+        let (mut names, mut is_plain) = (Vec::new(), true);
+        self.each_action(code, |action, it| match action {
+            Action::Load { name, is_variable } if is_variable == names.is_empty() => {
+                names.push(name)
+            }
+            _ => is_plain &= matches!(it.operation, "RESUME" | "RETURN_VALUE"),
+        });
+        let (owner, attributes) = names.split_first()?;
+        (is_plain && code.arguments() == [*owner] && !attributes.is_empty())
+            .then(|| attributes.to_vec())
+    }
+
     /// Looks at the statement that a frame is in, and those that follow it in the text.
     pub fn ahead<T>(&self, frame: Frame<'p>, look: impl FnOnce(&[Statement<'p>]) -> T) -> T {
         let all = self.statements(frame.code);

@@ -17,6 +17,7 @@ mod heap;
 mod holders;
 mod names;
 mod program;
+mod properties;
 pub mod python;
 mod roots;
 mod rows;

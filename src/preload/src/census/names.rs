@@ -6,6 +6,7 @@ use gpuwatch_trace::{HolderState, Through};
 
 use super::holders::{HolderId, Holders, Step};
 use super::program::{Program, is_name};
+use super::properties::{Properties, getters};
 use super::python::{Class, Object, Set};
 use crate::hash::Map;
 
@@ -28,7 +29,8 @@ pub struct Names<'p> {
     /// The names in the user's functions, and in the methods of the classes that were asked about.
     spelled: Set<&'p str>,
     classes: Set<Class<'p>>,
-    attributes: Map<(Class<'p>, &'p str), Step<'p>>,
+    properties: Properties<'p>,
+    by_property: Map<(Object<'p>, Object<'p>), &'p str>,
 }
 
 pub fn is_exception(class: Class) -> bool {
@@ -51,7 +53,8 @@ impl<'p> Names<'p> {
             ways: Map::default(),
             spelled: names.map(|name| (name, ())).collect(),
             classes: Set::default(),
-            attributes: Map::default(),
+            properties: Properties::new(program),
+            by_property: Map::default(),
         }
     }
 
@@ -132,6 +135,11 @@ impl<'p> Names<'p> {
     }
 
     fn step(&mut self, holder: HolderId, parent: Object<'p>, child: Object<'p>) -> HolderId {
+        if let Some(&name) = self.by_property.get(&(parent, child)) {
+            return self
+                .holders
+                .then(holder, Some(Step::Attribute(name)), Some(parent.class()));
+        }
         let above = |object| self.ways.get(&object).and_then(|way| way.parent);
         let (grandparent, is_table) = (above(parent), parent.is_exactly(c"dict"));
         // An instance's dictionary has no name of its own, nor have a thread-local's.
@@ -194,32 +202,22 @@ impl<'p> Names<'p> {
         own.or_else(|| slot().map(|(name, _)| Step::Attribute(name)))
     }
 
-    /// The step to an attribute: by a public name if it has one, and by none if it could be data.
+    /// The step to an attribute, which has no name if that could be data.
     pub fn attribute(&mut self, class: Class<'p>, name: &'p str) -> Step<'p> {
-        if let Some(&known) = self.attributes.get(&(class, name)) {
-            return known;
+        match is_name(name) && self.is_spelled(class, name) {
+            true => Step::Attribute(name),
+            false => Step::AnyAttribute,
         }
-        let step = match self.public_name(class, name) {
-            Some(public) => Step::Attribute(public),
-            None if is_name(name) && self.is_spelled(class, name) => Step::Attribute(name),
-            None => return Step::AnyAttribute,
-        };
-        self.attributes.insert((class, name), step);
-        step
     }
 
-    /// A package's property that only returns the private attribute of the same name.
-    pub fn public_name(&self, class: Class<'p>, name: &'p str) -> Option<&'p str> {
-        let public = name
-            .strip_prefix('_')
-            .filter(|rest| !rest.starts_with('_'))?;
-        let property = class
-            .lookup(public)
-            .filter(|it| it.is_exactly(c"property"))?;
-        let getter = property.slot("fget")?.unwrapped_code()?;
-        let used = getter.names();
-        let is_plain = used.contains(&name) && used.iter().all(|it| it.starts_with('_'));
-        (is_plain && !self.program.is_users(getter)).then_some(public)
+    /// What an instance's plain properties give and has not been reached. It will go by their names.
+    pub fn through_properties(&mut self, instance: Object<'p>) -> Vec<Object<'p>> {
+        let mut values = self.properties.values(instance);
+        values.retain(|it| it.1.may_refer() && !self.has(it.1));
+        for &(name, value) in &values {
+            self.by_property.entry((instance, value)).or_insert(name);
+        }
+        values.into_iter().map(|it| it.1).collect()
     }
 
     fn is_spelled(&mut self, class: Class<'p>, name: &'p str) -> bool {
@@ -228,6 +226,7 @@ impl<'p> Names<'p> {
                 let declared = base.dict().into_iter().flat_map(Object::named_items);
                 let words = base
                     .own_methods()
+                    .chain(getters(base).map(|getter| getter.1))
                     .flat_map(|code| code.constant_texts().chain(code.names()));
                 self.spelled
                     .extend(words.chain(declared.map(|it| it.0)).map(|word| (word, ())));
