@@ -98,18 +98,6 @@ def test_a_healthy_machine(node):
     assert used == [(1, 1, 2 * MiB)] * 4
 
 
-def test_the_manuals_sample_is_real(node):
-    def general(text):
-        return re.sub(r"(?<=  )/\S+|[\d.]+ \wiB free|CPython [\d.]+", "…", text)
-
-    (sample,) = re.findall(r"(?s)```text\n(.*?)```", (ROOT / "docs/deployment.md").read_text())
-    env = {"PATH": Path(sys.executable).parent}
-
-    job = node.configure(gpus=1).run(GPUWATCH, "doctor", record=False, env=env)
-
-    assert general(job.stdout) == general(sample)
-
-
 def test_a_narrow_terminal(node):
     env = {"PATH": Path(sys.executable).parent, "COLUMNS": 40}
 

@@ -27,7 +27,8 @@ def test_the_first_folds_worker_starves_the_second_fold(node):
     assert_pytorch_figures(refusal, second.stderr)
     assert_explained(refusal, books)
     (row,) = rows(refusal, "outside-process")
-    assert (row["pid"], row["command"].split()[-1]) == (worker.pid, "score")
+    assert row["pid"] == worker.pid
+    assert str(example.script) in row["command"]
     assert row["age_seconds"] >= 1
 
 

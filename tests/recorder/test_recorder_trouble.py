@@ -209,7 +209,7 @@ def test_a_storm_of_refusals(node):
 
 def test_a_huge_command_line(node):
     """Masking it word by word against all the rest would keep the writer busy for minutes."""
-    job = node.python(WORK, "a," * 60_000, "://b" * 30_000)
+    job = node.python(WORK, "a," * 60_000, "://b" * 30_000, env={"GPUWATCH_ARGUMENTS": "masked"})
 
     assert (job.stderr, totals(node.trace())) == ("", WORK_TOTALS)
     assert len(" ".join(node.trace()[0]["command"])) < 5000
