@@ -39,7 +39,9 @@ def speed(work: Path, effort: Effort) -> Iterator[Row]:
     yield Row("Its RAM", generated.megabytes * 1e6 / 2**30, "GiB", target=4)
     llama = job("Llama-3-8B", "AdamW", 1, 0, 3)
     large = cost(work, *FIT, "--memory=256GiB", "--", *llama)
-    yield Row("Its RAM in training 8 billion parameters", large.megabytes * 1e6 / 2**30, "GiB", target=4)
+    yield Row(
+        "Its RAM in training 8 billion parameters", large.megabytes * 1e6 / 2**30, "GiB", target=4
+    )
 
 
 def estimate(run: dict[str, str], *flags: str) -> int:

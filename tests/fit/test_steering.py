@@ -13,12 +13,13 @@ pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("steering")]
 
 JOB = PROGRAMS / "to_steer.py"
 RIGHT = {
-    "late_branches": [["evaluation", "second stage"], 99_999],
+    "late_branches": [["evaluation", "rare", "second stage"], 99_999],
     "open_loop": [["last words"], True],
     "cheap_loop": 100,
     "longest_in_a_loader": [9, True],
     "longest_in_a_stream": 9,
     "longest_in_a_list": 9,
+    "longest_by_its_number": 9,
     "endless_items": "ended",
     "harmless_numbers": [True] * 5,
     "sizes_from_the_data": [3, 4, 2, 4],

@@ -3,7 +3,7 @@
 import pytest
 
 import soundness
-from harness import GiB, MiB, line_of, torch_python
+from harness import GiB, line_of, torch_python
 
 from .support import CANNOT_TELL, DOES_NOT_FIT, FITS, PROGRAMS, fit
 
@@ -44,25 +44,27 @@ def test_with_accumulation_the_whole_need_has_the_optimizers_state(node):
     assert report["findings"][0]["remedies"]
 
 
-@pytest.mark.parametrize(("steps", "card"), [("range(100_000)", "h200"), ("iter(int, 1)", "t4")])
-def test_a_leak_does_not_fit_and_the_answer_says_when(node, steps, card):
+@pytest.mark.parametrize("steps", ["range(100_000)", "iter(int, 1)"])
+def test_a_leak_does_not_fit_and_the_answer_says_when(node, steps):
     script = node.script(f"""{BY_HAND}
 history = []
 for _ in {steps}:  # loop
     train()
     history.append(torch.ones(5 << 20, device="cuda"))
+    print(len(history))
 """)
-    words = ["--gpu", card, "--steps", 1000, "--", torch_python(), script]
+    # With its end known, it is cut long before the card is full.
+    cut = ["--steps", 300] if "range" in steps else []
+    words = ["--gpu", "h100", *cut, "--", torch_python(), script]
     answer = fit(node, *words, status=DOES_NOT_FIT)["fit"]
 
-    room = answer["capacity_bytes"] - (1290 if card == "h200" else 528) * MiB
-    assert answer["full_after_steps"] == pytest.approx(room / (20 * MiB), rel=0.02)
-    assert (
-        f"20 MiB a step in the loop at {script.name}:{line_of(script, 'loop')},"
-        in answer["summary"]
-    )
-    whole = pytest.approx(100_000 * 20 * MiB, rel=0.01) if card == "h200" else None
-    assert answer["needed_bytes"] == whole
+    node.configure(gpus=1, memory_mb=81_559, capability=90)
+    made = len(node.python(script, record=False, status=1).stdout.split())
+    assert answer["full_after_steps"] == pytest.approx(made, rel=0.03)
+    place = f"{script.name}:{line_of(script, 'loop')}"
+    assert f"gains 20 MiB a step in the loop at {place}," in answer["summary"]
+    whole = pytest.approx(100_000 / made * answer["capacity_bytes"], rel=0.05)
+    assert answer["needed_bytes"] == (whole if cut else None)
 
 
 def test_a_size_or_a_path_that_hangs_on_a_value_leaves_no_answer(node):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import random
 
 import torch
 from torch import nn
@@ -33,6 +34,8 @@ def late_branches(switched_off=False):
             reached.add("second stage")
         if step % 5000 == 4999 and switched_off:
             reached.add("switched off")
+        if random.random() < 1e-9:
+            reached.add("rare")
         if step == 200_000:
             reached.add("past the end")
     return sorted(reached), step
@@ -91,6 +94,19 @@ def longest_in_a_list():
     most = 0
     for _, text in enumerate(["a" * length for length in lengths()]):
         most = max(most, len(text))
+        train()
+    return most
+
+
+@case
+def longest_by_its_number():
+    table, most = lengths()[4000:], 0
+
+    def batch_for(step):
+        return table[step]
+
+    for step in range(1500):
+        most = max(most, batch_for(step))
         train()
     return most
 

@@ -324,6 +324,9 @@ impl<'a> Runner<'a> {
             } else if may_mind_steering && !self.is_careful {
                 self.is_careful = true;
             } else {
+                // If it failed all the same, steering was not the cause.
+                self.is_careful &=
+                    !matches!(ran.ending, Ending::Exited(1..)) || refusal(&ran.report).is_some();
                 return Ok(ran);
             }
         }

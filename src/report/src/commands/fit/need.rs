@@ -12,6 +12,8 @@ pub struct Need {
     pub bytes: u64,
     /// Without what the passes that were skipped would add.
     pub seen_bytes: u64,
+    /// What a byte more of tensors is taken to cost, with the gaps that it leaves.
+    pub gaps: f64,
     /// What the run took of its own card, with cache that it could have done without.
     pub peak_bytes: u64,
     /// What PyTorch's allocator had of that, and the rest.
@@ -50,12 +52,13 @@ impl Need {
                 if peak_bytes <= machine.capacity() {
                     seen_bytes = seen_bytes.min(peak_bytes);
                 }
-                // What is still to come is taken to leave gaps as the rest did, a tenth at most.
-                let gaps = (room as f64 / tensors.max(1) as f64).clamp(1.0, 1.1);
+                // What is still to come is taken to leave gaps as the rest did.
+                let gaps = (room as f64 / tensors.max(1) as f64).clamp(1.0, 2.0);
                 Self {
                     gpu,
                     bytes: seen_bytes.saturating_add((unseen_bytes as f64 * gaps) as u64),
                     seen_bytes,
+                    gaps,
                     peak_bytes,
                     reserved,
                     overhead,

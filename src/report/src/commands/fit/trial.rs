@@ -148,13 +148,13 @@ impl Tried {
     pub fn fills(&self, capacity: u64) -> Option<(&Growth, u64)> {
         let growth = self.ran.notes.growth.as_ref()?;
         let left = match self.outcome {
-            Outcome::RanOut(_) if growth.has_failed => 0,
+            Outcome::RanOut(_) if growth.has_failed => 0.0,
             Outcome::Completed(need) if need.bytes > capacity => {
-                capacity.checked_sub(need.seen_bytes)?
+                capacity.checked_sub(need.seen_bytes)? as f64 / need.gaps
             }
             _ => return None,
         };
-        let steps = growth.steps + left as f64 / growth.bytes_a_step;
+        let steps = growth.steps + left / growth.bytes_a_step;
         Some((growth, steps as u64))
     }
 

@@ -87,13 +87,16 @@ class Branch:
 
 
 class Condition:
-    def __init__(self, branch: Branch, polarity: bool, operation: str, is_length: bool) -> None:
+    def __init__(self, branch: Branch, polarity: bool, operation: str) -> None:
         self.branch = branch
         # The value that leads towards the branch's true side.
         self.polarity = polarity
         self.operation = operation
         # A length cannot be overruled: the code behind it would find too few items.
-        self.is_length = is_length
+        self.is_length = False
+        self.is_random = False
+        # Whether it counts by the variable of its innermost loop, and so starts again with that.
+        self.restarts = False
         # For `count % period`: both, as they last were.
         self.period: float | None = None
         self.count = 0.0
@@ -142,6 +145,8 @@ class Clock:
 
     def passes_left(self) -> float | None:
         """Until its outcome changes."""
+        if self.condition.is_random:
+            return 0 if len(self.outcomes) == 1 and self.leads_to() > Side.ENDS_LOOP else None
         is_unseen = len(self.outcomes) == 1 or self.keeps_memory()
         is_waiting = self.pace > 0 and self.distance >= 0 and is_unseen
         return self.distance / self.pace if is_waiting else None
@@ -163,6 +168,7 @@ class Clock:
         branch.is_lasting = (
             condition.operation[:2] in ("Lt", "Gt")
             and isinstance(self.pace, int)
+            and not condition.is_random
             and not any(it.period for it in branch.conditions)
             and self.leads_to() != Side.ENDS_LOOP
         )

@@ -6,7 +6,6 @@ Each takes a key of `source`'s tables. Code that came from another process may h
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,8 +20,10 @@ FEW = 64
 
 class LoopSite(NamedTuple):
     place: tuple[str, int]
-    collects: bool
-    looks_up: bool
+    collects: bool = False
+    looks_up: bool = False
+    # Whether it takes items with `next`.
+    draws: bool = False
 
 
 LOOPS: dict[str, LoopSite] = {}
@@ -42,7 +43,7 @@ def loop(key: str) -> Any:
     new = Loop(site.place if site else ("", 0), site)
     new.is_cuttable = site is not None
     if site:
-        new.collects, new.looks_up = site.collects, site.looks_up
+        new.collects, new.looks_up, new.draws = site[1:]
     return new
 
 
@@ -82,7 +83,7 @@ def length_of(source: Any) -> int | None:
 
 
 def is_part_of_model(item: Any) -> bool:
-    nn = sys.modules.get("torch.nn")
+    nn = values.torch and values.torch.nn
     parts = item if type(item) is tuple else (item,)
     return bool(nn and any(isinstance(part, (nn.Module, nn.Parameter)) for part in parts))
 

@@ -33,6 +33,7 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 def loop_of(owner: Any) -> Iterator[Loop]:
     """The loop's first pass begins at once, and `owner.gpuwatch_loop` is asked after each."""
     with Loop(flow.place_of(sys._getframe())) as loop:
+        loop.own_cost = 300
         loop.goes_on()
         owner.gpuwatch_loop = loop
         try:
@@ -85,7 +86,7 @@ def attach_generation(module: Any) -> None:
     @around(module.StoppingCriteriaList, "__call__")
     def is_done(original: Any, criteria: Any, tokens: Any, *arguments: Any, **options: Any) -> Any:
         notes.mark("generated")
-        tensors.trim_cache()
+        tensors.trim_cache(tensors.COUNTS[tensors.HIGHEST])
         if criteria.max_length is None:
             return original(criteria, tokens, *arguments, **options)
         is_full = tokens.shape[-1] >= criteria.max_length

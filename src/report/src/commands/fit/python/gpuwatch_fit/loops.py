@@ -9,6 +9,7 @@ Work is counted in tensors allocated, so that a job is cut at the same place on 
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import Counter
 from enum import IntEnum
@@ -68,8 +69,10 @@ class Loop:
         self.place, self.site = place, site
         self.length: int | None = None
         self.is_cuttable = True
+        # What a pass costs beside its tensors.
+        self.own_cost = 5
         # Whether what follows it, or a pass of its own, may need the passes that look alike.
-        self.collects = self.looks_up = False
+        self.collects = self.looks_up = self.draws = False
         # Whether its items are data, whose sizes can be compared.
         self.has_data = False
         # A trainer's own way to evaluate and save now, and a `for`'s to go to its largest items.
@@ -125,6 +128,7 @@ class Loop:
         if self.position == 1 or allocations == self.allocations or not self.is_cuttable:
             self.allocations = allocations
             return True
+        COUNTS[ALLOCATIONS] = allocations = allocations + self.own_cost
         self.cost, self.allocations = allocations - self.allocations, allocations
         # A loader's loop that was left early has no `__exit__`.
         if self in active.loops:
@@ -142,7 +146,7 @@ class Loop:
             if not notes.ASKED_STEPS:
                 return True
         if self.passes[-1].peak > self.passes[len(self.passes) - 2].peak:
-            tensors.trim_cache()
+            tensors.trim_cache(account.real_peak)
         wish = self.wish()
         if self.talks() and self.collectives >= 0:
             agreed = ranks.least(f"{self.place} {_runs[self.place]} {self.position}", wish)
@@ -175,18 +179,17 @@ class Loop:
 
     def waiting_clocks(self) -> list[Clock]:
         """Those that the loop would reach if it were not cut."""
-        horizon = self.remaining()
-        horizon = ENDLESS if horizon is None else horizon
-        outer = 1
-        for loop in active.loops[: active.loops.index(self) if self in active.loops else 0]:
-            outer *= loop.length or 1
-        horizon += (self.length or 0) * (outer - 1)
+        own = self.remaining()
+        own = ENDLESS if own is None else own
+        outer = active.loops[: active.loops.index(self) if self in active.loops else 0]
+        runs = math.prod(loop.length or ENDLESS for loop in outer)
+        whole = own + (self.position + own) * (runs - 1)
         return [
             clock
             for clock in self.clocks.values()
             if not clock.times_forced
             and (left := clock.passes_left()) is not None
-            and left <= horizon
+            and left <= (own if clock.condition.restarts else whole)
             and clock.leads_to() > Side.ENDS_LOOP
         ]
 
@@ -258,7 +261,8 @@ class Loop:
         is_slight = 0 < to_come < (peak / 100 if self.trains() else min(peak / 100, SMALL_GAIN))
         if now.is_rising and not is_slight:
             return not can_go_on and len(calm) >= 3
-        if self.looks_up or (self.collects and not self.trains()):
+        is_opaque = self.looks_up or (self.draws and not self.feeds)
+        if is_opaque or (self.collects and not self.trains()):
             return not can_go_on
         near_peak = sum(it.peak >= peak * NEARLY for it in calm)
         if near_peak == len(calm) or len(calm) < 3:
@@ -318,6 +322,9 @@ class Loop:
         if self.stage >= Wish.LARGEST:
             account.expect(self.calm_peak + rate * left)
             account.skipped_steps += steps * (self.skipped or 0)
+            if self.collects and not steps:
+                # What was gathered is likely to be joined into a copy.
+                account.expect(COUNTS[LIVE] + kept * (2 * left + ran))
             if kept:
                 halfway = (self.started_with + COUNTS[LIVE]) / 2
                 account.debts.append(Debt(halfway, min(int(kept * left), MOST_BYTES)))

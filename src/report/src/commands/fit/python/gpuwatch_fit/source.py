@@ -9,23 +9,29 @@ Files and line numbers stay as they are, and nothing is cached on disk.
 from __future__ import annotations
 
 import ast
+import atexit
 import builtins
+import contextlib
 import functools
+import gc
+import io
 import os
 import sys
+import threading
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
 from . import calls, flow, notes
 from .branches import OPERATORS, Branch, Condition, Side
-from .syntax import collects, does_work, looks_up, name_of, within
+from .syntax import calls_any, collects, does_work, looks_up, name_of, names_in, within
 
 RUNTIME = "__gpuwatch_fit__"
 # Functions with these words in a decorator are compiled from their bytecode or their source.
 COMPILERS = ("jit", "script", "vectorize", "kernel", "autotune")
 # Their `for` loops build or run a model, and so are never cut.
 MODEL_METHODS = ("forward", "__init__")
+RANDOM = ("random", "rand", "randint", "randrange", "uniform")
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -52,8 +58,10 @@ def side_of(block: list[ast.stmt], is_in_loop: bool) -> Side:
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, functions: dict[str, ast.FunctionDef]) -> None:
+        self.path, self.functions = path, functions
+        # The variables of each `for` around the present place.
+        self.targets: list[set[str]] = []
         self.may_cut_for = self.may_cut = True
         self.loop: calls.LoopSite | None = None
         self.outer: Branch | None = None
@@ -65,7 +73,7 @@ class Rewriter(ast.NodeTransformer):
         names = " ".join(ast.unparse(it) for it in node.decorator_list)
         if any(word in names for word in COMPILERS):
             return node
-        inner = Rewriter(self.path)
+        inner = Rewriter(self.path, self.functions)
         # Whoever takes a generator's items decides how many.
         inner.may_cut = not any(
             isinstance(it, (ast.Yield, ast.YieldFrom)) for it in within(node.body)
@@ -74,29 +82,36 @@ class Rewriter(ast.NodeTransformer):
         return inner.generic_visit(node)
 
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
-        inner = Rewriter(self.path)
+        inner = Rewriter(self.path, self.functions)
         inner.may_cut = not any(isinstance(it, (ast.Await, ast.Yield)) for it in within(node.body))
         return inner.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> ast.AST:
         if not (self.may_cut and self.may_cut_for and does_work(node.body)):
             return self.in_loop(node, None)
-        site = calls.LoopSite((self.path, node.lineno), collects(node), looks_up(node))
+        self.targets.append(names_in(node.target))
+        picks = looks_up(node.body, self.targets[-1], self.functions)
+        site = self.site(node, collects(node), picks)
         self.in_loop(node, site)
+        self.targets.pop()
         node.iter = call("over", node.iter, node.iter)
         return self.enclose(node, site)
 
     def visit_While(self, node: ast.While) -> ast.AST:
         if not (self.may_cut and does_work(node.body)):
             return self.in_loop(node, None)
-        site, test = calls.LoopSite((self.path, node.lineno), False, False), node.test
+        site, test = self.site(node, False, False), node.test
         self.in_loop(node, site)
         _, test = self.steer(test, (Side.ENDS_LOOP, Side.WORKS), site)
         node.test = ast.copy_location(ast.BoolOp(ast.And(), [call("again", test), test]), test)
         return self.enclose(node, site)
 
+    def site(self, node: ast.For | ast.While, gathers: bool, picks: bool) -> calls.LoopSite:
+        draws = any(calls_any(it, ["next"]) for it in node.body)
+        return calls.LoopSite((self.path, node.lineno), gathers, picks, draws)
+
     def in_loop(self, node: ast.AST, site: calls.LoopSite | None) -> ast.AST:
-        before, self.loop = self.loop, site or calls.LoopSite(("", 0), False, False)
+        before, self.loop = self.loop, site or calls.LoopSite(("", 0))
         self.generic_visit(node)
         self.loop = before
         return node
@@ -164,10 +179,13 @@ class Rewriter(ast.NodeTransformer):
             operation, left, right = type(node.ops[0]).__name__, node.left, node.comparators[0]
         if isinstance(node, ast.Constant) or operation in ("Is", "IsNot"):
             return node
-        is_length = any(name_of(it) == "len" for it in ast.walk(node) if isinstance(it, ast.Call))
-        condition = Condition(
-            branch, polarity, operation, is_length and not any(map(is_remainder, ast.walk(node)))
+        condition = Condition(branch, polarity, operation)
+        condition.is_length = calls_any(node, ["len"]) and not any(
+            map(is_remainder, ast.walk(node))
         )
+        condition.is_random = calls_any(node, RANDOM)
+        uses = [bool(names & names_in(node)) for names in self.targets]
+        condition.restarts = uses[-1:] == [True] and uses.count(True) == 1
         calls.CONDITIONS[key] = flow.CONDITIONS[flow.span(self.path, node)] = condition
         if operation not in OPERATORS:
             return call("test", node, key, node)
@@ -178,7 +196,9 @@ class Rewriter(ast.NodeTransformer):
 
 def compile_steered(text: bytes | str, path: str) -> CodeType:
     flow.TEXTS[path] = text
-    tree = ast.fix_missing_locations(Rewriter(path).visit(ast.parse(text, path)))
+    tree = ast.parse(text, path)
+    functions = {it.name: it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef)}
+    tree = ast.fix_missing_locations(Rewriter(path, functions).visit(tree))
     try:
         return compile(tree, path, "exec", dont_inherit=True)
     except SyntaxError:  # Its blocks are now nested deeper than Python allows, or it was wrong.
@@ -190,8 +210,25 @@ def compile_file(path: str) -> CodeType:
         return compile_steered(file.read(), path)
 
 
+@functools.cache
+def installed_in(folder: str) -> frozenset[str]:
+    """The names that `pip --target` put there."""
+    names: set[str] = set()
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if name.endswith(".dist-info"):
+                with open(os.path.join(folder, name, "RECORD"), errors="replace") as record:
+                    names.update(line.split(",")[0].split("/")[0] for line in record)
+    return frozenset(names)
+
+
 def is_the_jobs_own(path: str) -> bool:
     is_installed = "-packages" + os.sep in path or path.startswith(STANDARD_LIBRARY)
+    is_installed = is_installed or any(
+        path[len(folder) + 1 :].split(os.sep)[0] in installed_in(folder)
+        for folder in map(os.path.abspath, sys.path)
+        if path.startswith(folder + os.sep)
+    )
     return path.endswith(".py") and (not is_installed or path in notes.LIBRARY_LOOPS)
 
 
@@ -205,7 +242,20 @@ def run_main(event: str, arguments: tuple[Any, ...]) -> None:
         exec(compile_steered(arguments[0], "<string>"), vars(sys.modules["__main__"]))
     else:
         return
+    if "torch" in sys.modules:
+        leave_quickly()
     raise SystemExit
+
+
+def leave_quickly() -> None:
+    """Does what Python does at its end, but for the second that it takes to dismantle PyTorch."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for it in gc.get_objects():
+        if type(it) is io.TextIOWrapper or type(it) is io.BufferedWriter:
+            with contextlib.suppress(OSError, ValueError):
+                it.flush()
+    os._exit(0)
 
 
 def steer_run_path(runpy: Any) -> None:
@@ -231,4 +281,6 @@ def start() -> None:
 
     setattr(builtins, RUNTIME, calls)
     SourceFileLoader.get_code = get_steered  # type: ignore[method-assign, assignment]
+    # Debuggers and profilers are otherwise off inside a hook.
+    run_main.__cantrace__ = True  # type: ignore[attr-defined]
     sys.addaudithook(run_main)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 # Calls that are taken to do nothing on a GPU.
 IDLE_CALLS = frozenset(
@@ -50,16 +51,28 @@ def collects(loop: ast.For) -> bool:
     )
 
 
-def looks_up(loop: ast.For) -> bool:
-    """Whether it picks things by its variable, so that any pass may get something larger."""
-    names = {node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+def names_in(node: ast.AST) -> set[str]:
+    return {it.id for it in ast.walk(node) if isinstance(it, ast.Name)}
+
+
+def calls_any(node: ast.AST, names: Sequence[str]) -> bool:
+    return any(isinstance(it, ast.Call) and name_of(it) in names for it in ast.walk(node))
+
+
+def looks_up(body: Sequence[ast.AST], names: set[str], functions: Mapping[str, Any]) -> bool:
+    """Whether it picks things by these variables, so that any pass may get something larger."""
 
     def picks(index: ast.AST) -> bool:
         if isinstance(index, ast.BinOp):
             return picks(index.left) or picks(index.right)
         return isinstance(index, ast.Name) and index.id in names
 
-    return any(
-        isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and picks(node.slice)
-        for node in within(loop.body)
-    )
+    for node in within(body):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and picks(node.slice):
+            return True
+        if isinstance(node, ast.Call) and (function := functions.get(name_of(node))):
+            own = [it.arg for it in function.args.args if it.arg != "self"]
+            given = {name for name, value in zip(own, node.args) if picks(value)}
+            if given and looks_up(function.body, given, {}):
+                return True
+    return False

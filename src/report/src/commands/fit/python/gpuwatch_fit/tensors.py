@@ -36,8 +36,8 @@ def log_emptying(module: object, name: str) -> None:
         setattr(module, name, logged)
 
 
-def trim_cache() -> None:
+def trim_cache(peak: int) -> None:
     """Where no request is refused, sizes that keep growing would pile up cache without end."""
     torch = sys.modules["torch"]
-    if notes.CARD_BYTES and torch.cuda.memory_reserved() > notes.CARD_BYTES + 2 * COUNTS[LIVE]:
+    if notes.CARD_BYTES and torch.cuda.memory_reserved() > notes.CARD_BYTES + 4 * peak:
         torch._C._cuda_emptyCache.__wrapped__()

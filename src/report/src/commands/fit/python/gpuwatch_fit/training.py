@@ -124,6 +124,7 @@ def feed_loaders(torch: Any) -> None:
         iterator.own_loop = None
         if evaluating.is_on:
             iterator.own_loop = Loop(flow.place_of(sys._getframe())).__enter__()
+            iterator.own_loop.own_cost = 100
             iterator.own_loop.length = len(loader) if is_counted else None
         return iterator
 

@@ -8,6 +8,8 @@ be trusted. Whatever nobody computed is made up: 0.5, 0 or false, and never NaN.
 from __future__ import annotations
 
 import ctypes
+import functools
+import mmap
 import sys
 import warnings
 from typing import Any, Callable
@@ -23,8 +25,7 @@ SOME_FLOAT = 0.5
 # The simulator copies no more than this.
 LARGEST = 1 << 20
 MOST_FLOATS = 4096
-# The host's allocator gives larger blocks straight from the kernel, as zeros.
-LARGEST_REUSED = 64 << 20
+NO_RESERVE = 0x4000
 
 COMPARISONS = [
     f"{name}.{to}" for name in ("eq", "ne", "lt", "le", "gt", "ge") for to in ("Scalar", "Tensor")
@@ -188,10 +189,7 @@ def copied(name: str, operator: Kernel, result: Any, arguments: Any, options: An
             store(result, view, MADE_UP)
     elif result.device.type == "cpu" and source.is_cuda:
         view = contents(source)
-        if view is not None:
-            result.detach().copy_(view)
-        elif result.numel() * result.element_size() <= LARGEST_REUSED:
-            result.detach().fill_(made_up(source))
+        result.detach().copy_(made_up(source) if view is None else view)
         if trust(source) == MADE_UP:
             flow.read_at(sys._getframe(), is_integer=False)
 
@@ -227,6 +225,18 @@ def judged(name: str, operator: Kernel, result: Any, arguments: Any, options: An
 def scanned(name: str, operator: Kernel, result: Any, arguments: Any, options: Any) -> None:
     """A gradient scaler's flag stays at 0."""
     tensors.set_tag(block(arguments[1]), EXACT | ANY_VERSION)
+
+
+def copy(small_copy: Kernel, original: Kernel, tensor: Any, **options: Any) -> Any:
+    """A large copy on the host is pages of zeros that take no RAM until they are written."""
+    device, dtype = options.get("device"), options.get("dtype") or tensor.dtype
+    is_to_host = device is not None and device.type == "cpu" and is_on_gpu(tensor)
+    if not is_to_host or (length := tensor.numel() * dtype.itemsize) <= LARGEST:
+        return small_copy(original, tensor, **options)
+    flow.read_at(sys._getframe(), is_integer=False)
+    pages = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE)
+    storage = torch.frombuffer(pages, dtype=dtype).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tensor.shape)
 
 
 def read_number(original: Kernel, tensor: Any) -> Any:
@@ -376,6 +386,7 @@ def attach(module: Any) -> None:
     wrappers = {name: afterwards(name, fill_in) for names, fill_in in families for name in names}
     for name in ("_unique", "_unique2", "unique_consecutive", "unique_dim"):
         wrappers[name] = distinct(operator_named(name), is_by_rows=name == "unique_dim")
+    wrappers["_to_copy"] = functools.partial(copy, wrappers["_to_copy"])
     wrappers["repeat_interleave.Tensor"] = repeat_interleave
     wrappers |= {"_local_scalar_dense": read_number, "nonzero": nonzero, "bincount": bincount}
     library = attach.library = torch.library.Library("aten", "IMPL")  # type: ignore[attr-defined]
