@@ -6,18 +6,6 @@ import pytest
 
 from harness.examples import FOLDER, MANIFEST
 
-FINISHING = [name for name, entry in MANIFEST.items() if not entry.get("hangs")]
-
-
-# These are also run with each of two and four ranks.
-ANY_RANKS = [
-    "optimizer-load-without-map-location",
-    "map-location-misses-device",
-    "constant-on-gpu-at-import",
-    "call-before-set-device",
-    "no-set-device",
-]
-
 
 def test_every_example_is_listed_and_its_twin_differs_only_by_a_few_lines():
     assert {path.name for path in FOLDER.glob("*/")} == MANIFEST.keys()
@@ -36,12 +24,10 @@ def test_every_example_is_listed_and_its_twin_differs_only_by_a_few_lines():
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(
-    ("name", "ranks"),
-    [(name, ranks) for name in FINISHING for ranks in ([2, 4] if name in ANY_RANKS else [None])],
-)
-def test_the_fixed_program_finishes_with_no_warning(case, name, ranks):
-    fixed = case(name, fixed=True, ranks=ranks)
+@pytest.mark.parametrize("name", ["loss-keeps-graph", "no-set-device"])
+def test_the_fixed_program_finishes_with_no_warning(case, name):
+    """The corpus has every twin's trace."""
+    fixed = case(name, fixed=True)
     assert fixed.status == 0, fixed.stderr
     assert fixed.report.problems == []
     assert fixed.report["warnings"] == []

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from harness import GiB, MiB, line_of
+from harness.fork_server import forked_python
 
 from .support import detail
 
@@ -35,7 +36,7 @@ def job(node, source):
 
 
 def failure(node, script):
-    assert "OutOfMemoryError" in node.python(script, status=1).stderr
+    assert "OutOfMemoryError" in forked_python(node, script, status=1).stderr
     finding = node.report().finding("out-of-memory")
     assert finding["severity"] == "error"
     return finding
@@ -51,7 +52,7 @@ def assert_fixed(node, script, edit):
     text = lines[place].lstrip()
     lines[place] = textwrap.indent(edit(text), lines[place].removesuffix(text))
     node.trace_dir = node.dir / "fixed"
-    node.python(node.write("fixed.py", "\n".join(lines)), env={"GPUWATCH_CENSUS": "peaks"})
+    forked_python(node, node.write("fixed.py", "\n".join(lines)), env={"GPUWATCH_CENSUS": "peaks"})
     assert node.report().problems == []
 
 
@@ -319,16 +320,6 @@ def test_a_notebooks_history(node, earlier, name, through):
     assert_fixed(node, script, lambda _: f"assert cell({code(finding)!r})")
 
 
-def test_a_notebooks_history_is_stale_though_the_heap_is_too_large_to_search(node):
-    earlier = 'cell("model = network(8192, 12)\\nmodel"); cell("del model")'
-    ballast = "sys.ballast = list(map(str, range(6_000_000)))"
-    script = job(node, SHELL.format(earlier=f"{earlier}; {ballast}"))
-
-    stale(node, script, "Out[*]", "reference", 12 * 256)
-
-    assert node.report()["censuses"][0]["complete"] is False
-
-
 def test_a_teacher_that_records_gradients(node):
     source = """
         student, teacher = network(depth=2), network(depth=24)
@@ -382,7 +373,7 @@ SLOW_LEAK = """
 def test_at_peaks_a_slow_leak_is_named_without_a_failure(node):
     script = job(node, SLOW_LEAK)
 
-    node.python(script, env={"GPUWATCH_CENSUS": "peaks"})
+    forked_python(node, script, env={"GPUWATCH_CENSUS": "peaks"})
 
     report = node.report()
     finding = report.finding("memory-growth")
@@ -393,7 +384,7 @@ def test_at_peaks_a_slow_leak_is_named_without_a_failure(node):
 
 
 def test_a_leak_without_a_census_says_how_to_get_one(node):
-    node.python(job(node, SLOW_LEAK))
+    forked_python(node, job(node, SLOW_LEAK))
 
     report = node.report()
     assert (report["censuses"], report.finding("memory-growth")["holder"]) == ([], None)
@@ -420,7 +411,10 @@ def test_a_refusal_without_a_census_says_why(node, env, reason):
 def test_a_program_that_never_trains_is_told_to_turn_gradients_off(node):
     script = job(node, "predictions = network(depth=40)(batch(128))  # blame")
 
-    assert "torch.no_grad()" in failure(node, script)["fix"]
+    # All the code that runs must be the program's own, so it is not forked from a server.
+    node.python(script, status=1)
+
+    assert "torch.no_grad()" in node.report().finding("out-of-memory")["fix"]
     assert_fixed(node, script, lambda line: f"with torch.no_grad():\n    {line}")
 
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import GiB, MiB, line_of
+from harness.fork_server import forked_python
 from harness.ledger import total
 
 from .support import detail, place
@@ -124,7 +125,7 @@ def test_outputs_that_are_kept_from_a_deep_model_are_no_key_value_cache(node):
                 batch = torch.randn(1 << 19, 64, device="cuda")
                 outputs.append(model(batch))  # grows
     """)
-    node.python(script)
+    forked_python(node, script)
     report = node.report()
     assert report.problems == [("memory-growth", None)]
     finding = report.finding("memory-growth")

@@ -6,6 +6,7 @@ Expected values come from the program, from the books or from the error that PyT
 import pytest
 
 from harness import GiB, MiB, line_of
+from harness.fork_server import forked_python
 from harness.ledger import assert_explained, assert_pytorch_figures, rows, total
 
 from .support import refusal
@@ -113,7 +114,7 @@ def test_a_process_that_is_not_recorded_is_named_from_nvml(node):
     node.python(script, status=1)
     (row,) = rows(refused(node, "outside-process", script), "outside-process")
     assert row["pid"] == outsider.pid
-    assert outsider.command[1].rpartition("/")[2] in row["command"]
+    assert row["command"] == outsider.command[0].rpartition("/")[2]
     assert f"process {outsider.pid}" in node.report_text()
 
 
@@ -206,7 +207,7 @@ def test_holes_in_the_cache_are_fragmentation(node):
         del pieces[::2]
         torch.empty(2 << 30, dtype=torch.uint8, device="cuda")  # refused
     """)
-    job = node.python(script, status=1)
+    job = forked_python(node, script, status=1)
     finding = refused(node, "fragmentation", script)
     assert_pytorch_figures(finding, job.stderr)
     assert "expandable_segments" in finding["fix"]
@@ -232,7 +233,7 @@ def test_a_library_is_starved_by_the_unused_cache(node):
         take(12 * 1024)
         assert collectives.make_buffers(ctypes.c_size_t(2 << 30)) == 0  # refused
     """)
-    node.python(script, status=1)
+    forked_python(node, script, status=1)
     finding = refused(node, "cache-starves-library", script)
     assert finding["bytes"] == 2 * GiB
     assert "empty_cache" in finding["fix"]
@@ -250,7 +251,7 @@ def test_one_long_batch_after_many_steps_is_not_growth(node):
             batch = torch.randn(rows, 64, device="cuda")
             model(batch).mean().backward()  # refused
     """)
-    job = node.python(script, status=1)
+    job = forked_python(node, script, status=1)
     assert_pytorch_figures(refused(node, "larger-input", script), job.stderr)
 
 
@@ -261,7 +262,7 @@ def test_a_memory_fraction_is_a_cap_though_the_driver_refuses_nothing(node):
         weights = take(7 * 1024)
         torch.empty(2 << 30, dtype=torch.uint8, device="cuda")  # refused
     """)
-    job = node.python(script, status=1)
+    job = forked_python(node, script, status=1)
     assert node.books().refusals == []
     finding = refused(node, "memory-cap", script, books=False)
     assert_pytorch_figures(finding, job.stderr)
@@ -270,7 +271,9 @@ def test_a_memory_fraction_is_a_cap_though_the_driver_refuses_nothing(node):
 @pytest.mark.torch
 def test_refusals_that_pytorch_or_the_program_got_past_are_notes(node):
     """First the allocator empties its cache and tries again; then the program halves its batch."""
-    node.python(f"""{PRELUDE}
+    forked_python(
+        node,
+        f"""{PRELUDE}
         take(10 * 1024)
         take(12 * 1024)
         try:
@@ -279,7 +282,8 @@ def test_refusals_that_pytorch_or_the_program_got_past_are_notes(node):
             batch = take(9 * 1024)
         for _ in range(20):
             batch[:1024].sum()
-    """)
+    """,
+    )
     assert len(node.books().refusals) >= 2
     report = node.report()
     assert report.problems == []
@@ -323,7 +327,7 @@ def test_nccl_is_refused_while_pytorchs_cache_sits_unused(node):
         torch.empty(rest, dtype=torch.uint8, device="cuda")
         torch.cuda.nccl.all_reduce([weights])  # refused
     """)
-    node.configure(gpus=1).python(script, status=1)
+    forked_python(node.configure(gpus=1), script, status=1)
     assert node.report().problems == [("out-of-memory", "cache-starves-library")]
     finding = refusal(node, script)
     assert_explained(finding, node.books())
@@ -344,7 +348,7 @@ def test_much_is_reserved_and_little_allocated(node):
         results = [small for _, small in results]
         torch.empty(3000 << 20, dtype=torch.uint8, device="cuda")  # refused
     """)
-    job = node.configure(gpus=1).python(script, status=1)
+    job = forked_python(node.configure(gpus=1), script, status=1)
     assert node.report().problems == [("out-of-memory", "fragmentation")]
     finding = refusal(node, script)
     assert_pytorch_figures(finding, job.stderr)
@@ -374,7 +378,7 @@ def test_a_pod_is_refused_at_its_share_with_the_gpu_half_empty(node):
 )
 def test_state_that_the_optimizer_took_over_is_not_promised_back(node, variable, spare):
     node.configure(gpus=1, memory_mb=512, context_mb=8, context_spread_mb=0, context_growth_mb=0)
-    node.python(RESUME, variable, status=1)
+    forked_python(node, RESUME, variable, status=1)
     finding = node.report().finding("out-of-memory")
     assert finding["cause"] == ("checkpoint-load" if spare else "working-set")
     if spare:

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import GiB, MiB, line_of
+from harness.fork_server import forked_python
 from harness.ledger import assert_explained, rows, total
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -79,7 +80,7 @@ def test_fragmentation_beside_a_small_graph_is_still_that(node):
     pieces = [gib(1) for _ in range(14)][::2]
     gib(4)
     """)
-    node.configure(gpus=1).python(script, status=1)
+    forked_python(node.configure(gpus=1), script, status=1)
     assert node.report().problems == [("out-of-memory", "fragmentation")]
 
 
@@ -104,7 +105,7 @@ def test_a_pluggable_pool_is_counted_once_and_not_while_it_sleeps(node, calls, i
     finally:
         os._exit(1)
     """)
-    node.configure(gpus=1).python(script, status=1)
+    forked_python(node.configure(gpus=1), script, status=1)
     finding = node.report().finding("out-of-memory")
     assert finding["cause"] == "working-set"
     assert_explained(finding, node.books())

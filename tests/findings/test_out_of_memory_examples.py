@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from harness import GiB
+from harness.fork_server import forked_python
 from harness.ledger import rows
 
 from .support import place
@@ -35,7 +36,7 @@ def test_validation_without_no_grad(case, node):
     culprit = refusal["culprit_site"]
     lines = path.read_text().split("\n")
     lines[culprit["line"] - 1] = textwrap.indent(refusal["remedies"][0]["code"], "    ")
-    node.python("\n".join(lines), record=False)
+    forked_python(node, "\n".join(lines), record=False)
 
 
 @pytest.mark.torch
@@ -45,5 +46,7 @@ def test_a_training_batch_that_is_too_big_is_never_told_to_use_no_grad(case, nod
     remedy = bug.refusal(bug.line("loss = model(batch)"))["remedies"][0]
     assert "no_grad" not in bug.text
     assert remedy["id"] == "smaller-batch"
-    smaller = f"rows_for(1.5) // {remedy['divide_by']:.0f}"
-    node.python(bug.example.script.read_text().replace("rows_for(1.5)", smaller), record=False)
+    smaller = f"int(rows_for(1.5) / {remedy['divide_by']})"
+    forked_python(
+        node, bug.example.script.read_text().replace("rows_for(1.5)", smaller), record=False
+    )

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import GiB, MiB, line_of
+from harness.fork_server import forked_python
 from harness.ledger import assert_explained, rows, total
 
 PREPARE = """
@@ -100,7 +101,7 @@ def test_pytorchs_first_launch_of_a_kernel_on_a_full_gpu(node, kept):
             torch.cuda.empty_cache()
         batch.sin_()  # refused
     """)
-    job = node.configure(gpus=1, module_mb=64).python(script, status=1)
+    job = forked_python(node.configure(gpus=1, module_mb=64), script, status=1)
     assert "CUDA error: out of memory" in job.stderr
     report = node.report()
     assert report.problems == [
@@ -111,4 +112,4 @@ def test_pytorchs_first_launch_of_a_kernel_on_a_full_gpu(node, kept):
     assert total(finding, "tensors" if kept else "cache") > 15 * GiB
     assert total(finding, "free") < 64 * MiB
     assert_explained(finding, node.books())
-    node.python(script, "fixed", status=int(kept), record=False)
+    forked_python(node, script, "fixed", status=int(kept), record=False)

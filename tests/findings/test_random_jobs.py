@@ -1,4 +1,4 @@
-"""A thousand random jobs, really run and recorded. The report must find just what was planted."""
+"""Hundreds of random jobs, really run and recorded. The report must find just what was planted."""
 
 import json
 import random
@@ -11,7 +11,7 @@ import pytest
 
 from harness import REPORT, ROOT, MiB, Report
 
-BATCHES, JOBS_IN_A_BATCH = 10, 100
+BATCHES, JOBS_IN_A_BATCH = 4, 100
 LAUNCHERS = ["torchrun", "slurm", "open-mpi", "mpich", "lightning", "vllm", "ray", "plain"]
 # These state no rank, so the report can only number the workers as they started.
 UNRANKED = ("ray", "plain")

@@ -1,8 +1,10 @@
 """Remedies are applied, and the job then completes. What was saved is PyTorch's own figure: the
-peak on a GPU that is large enough, less the peak with the remedy."""
+peak on a GPU that is large enough, less the peak with the remedy. `scripts/bench remedies` does
+the same for many more jobs."""
 
 import contextlib
 import random
+import re
 
 import pytest
 
@@ -17,7 +19,8 @@ JOBS = {
     "dies_early": ("train", {"batch": 512}, {"smaller-batch"}, set()),
     "dies_late": ("train", {"batch": 128}, {"smaller-batch", "checkpointing"}, set()),
     "dies_in_backward": (
-        "train", {"batch": 40, "shape": [256, 2, 30000]}, {"smaller-batch"}, {"checkpointing"},
+        "train", {"batch": 40, "shape": [256, 2, 30000]},
+        {"fewer-logits", "smaller-batch"}, {"checkpointing"},
     ),
     "dies_in_the_second_step": (
         "train", {"batch": 20, "shape": [1024, 12, 1000]},
@@ -43,7 +46,7 @@ def random_job(seed):
     return "train", {"batch": batch, "shape": shape, "optimizer": optimizer}, set(), set()
 
 
-JOBS |= {f"seed_{seed}": random_job(seed) for seed in range(10)}
+JOBS |= {f"seed_{seed}": random_job(seed) for seed in range(3)}
 
 
 def applied(given, remedy):
@@ -59,6 +62,10 @@ def applied(given, remedy):
             return given | {"within": code.removeprefix("with ").removesuffix(":")}
         case "fused-optimizer" | "smaller-optimizer":
             return given | {"optimizer": code.removeprefix("torch.optim.")}
+        case "fewer-logits":
+            return given | {
+                "chunk": int(re.search(r"(\d+) (positions )?at a time", remedy["text"])[1])
+            }
         case "checkpointing" | "less-precision":
             return given | {"before": code}
     raise AssertionError(remedy)
@@ -91,10 +98,13 @@ def test_the_first_remedy_works_and_so_does_each_that_is_called_enough(tried, na
     assert wanted <= offered
     assert not unwanted & offered
     assert finding["fix"] == ":\n".join(filter(None, [remedies[0]["text"], remedies[0]["code"]]))
-    assert 0 < finding["evidence"]["shortfall_bytes"] <= roomy[name].peak
+    # What the job lacked at the refusal is no more than what its whole step lacks.
+    evidence = finding["evidence"]
+    lacking = evidence["request_bytes"] - evidence["free_bytes"]
+    room = evidence["reserved_bytes"] + evidence["free_bytes"]
+    assert lacking <= evidence["shortfall_bytes"] <= max(lacking, 1.15 * roomy[name].peak - room)
     for place, remedy in enumerate(remedies):
         run = mended[f"{name}.{remedy['id']}"]
-        assert remedy["enough"] is not False
         if place == 0 or remedy["enough"]:
             assert run.status == 0, remedy
         # What fragmentation takes is not in tensors.

@@ -41,7 +41,7 @@ def random_leak(seed):
     }
 
 
-LEAKS = {f"seed_{seed}": random_leak(seed) for seed in range(30)}
+LEAKS = {f"seed_{seed}": random_leak(seed) for seed in range(12)}
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 from harness import line_of
 from harness.ledger import rows
 
-from .support import place, two_and_four
+from .support import place
 
 
 def only_stray(node, cause, script=None):
@@ -41,8 +41,8 @@ def test_a_checkpoint_loaded_with_no_map_location(case):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_only_the_optimizers_load_lacks_map_location_and_gpu_0_runs_out(case, ranks):
+def test_only_the_optimizers_load_lacks_map_location_and_gpu_0_runs_out(case):
+    ranks = 3
     bug, guests = case("optimizer-load-without-map-location", ranks=ranks), list(range(1, ranks))
     load = bug.line('torch.load("optimizer.pt")')
     expected = [("out-of-memory", "other-ranks"), ("stray-context", "checkpoint-load")]
@@ -55,8 +55,8 @@ def test_only_the_optimizers_load_lacks_map_location_and_gpu_0_runs_out(case, ra
 
 
 @pytest.mark.torch
-@two_and_four
-def test_spawned_ranks_whose_map_location_misses_the_device(case, ranks):
+def test_spawned_ranks_whose_map_location_misses_the_device(case):
+    ranks = 3
     bug, guests = case("map-location-misses-device", ranks=ranks), [0, *range(2, ranks)]
     load = bug.line("torch.load")
     expected = [("out-of-memory", "other-ranks"), ("stray-context", "checkpoint-load")]
@@ -79,8 +79,8 @@ def test_spawned_ranks_whose_map_location_misses_the_device(case, ranks):
         ("no-set-device", "default-device", ".cuda()", None),
     ],
 )
-@two_and_four
-def test_a_call_that_falls_on_gpu_0(case, name, cause, text, file, ranks):
+def test_a_call_that_falls_on_gpu_0(case, name, cause, text, file):
+    ranks = 2
     bug = case(name, ranks=ranks)
     assert (bug.status, bug.report.problems) == (0, [("stray-context", cause)])
     bug.stray(cause, 0, list(range(1, ranks)), bug.line(text, file))

@@ -7,6 +7,7 @@ import torch
 from forked import run_each
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 MiB = 1 << 20
 
@@ -28,11 +29,11 @@ class Language(nn.Module):
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
         self.head = nn.Linear(width, words)
 
-    def forward(self, tokens):
+    def forward(self, tokens, head=True):
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x)
-        return self.head(x)
+        return self.head(x) if head else x
 
 
 def language(width=512, depth=6, words=2000):
@@ -44,11 +45,28 @@ def tokens(batch, length=256):
     return torch.zeros(batch, length, dtype=torch.long).cuda()
 
 
-def loss_of(model, inputs):
+def loss_of(model, inputs, chunk=0):
+    def part(states, labels):
+        return functional.cross_entropy(model.head(states), labels)
+
+    if chunk:
+        states = model(inputs, head=False).flatten(0, 1).split(chunk)
+        pairs = zip(states, inputs.flatten().split(chunk))
+        return sum(checkpoint(part, *pair, use_reentrant=False) for pair in pairs)
     return functional.cross_entropy(model(inputs).flatten(0, 1), inputs.flatten())
 
 
-def train(batch, *, shape=(), long=256, optimizer="AdamW(...)", within="", before="", allocator=""):
+def train(
+    batch,
+    *,
+    shape=(),
+    long=256,
+    optimizer="AdamW(...)",
+    within="",
+    before="",
+    allocator="",
+    chunk=0,
+):
     """The last of four inputs is `long`. The arguments after it are code, as a remedy gives it."""
     torch._C._accelerator_setAllocatorSettings(allocator)
     model = language(*shape)
@@ -58,18 +76,21 @@ def train(batch, *, shape=(), long=256, optimizer="AdamW(...)", within="", befor
     for step in range(4):
         inputs = tokens(batch, long if step == 3 else 256)
         with eval(within or "torch.enable_grad()", names):
-            loss = loss_of(model, inputs)
+            loss = loss_of(model, inputs, chunk)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-def predict(batch, *, shape=(), before=""):
+def predict(batch, *, shape=(), before="", chunk=0):
     model = language(*shape).eval()
     exec(before, {"torch": torch, "model": model})
     with torch.no_grad():
         for _ in range(3):
-            model(tokens(batch))
+            states = model(tokens(batch), head=not chunk)
+            for part in states.flatten(0, 1).split(chunk) if chunk else ():
+                model.head(part)
+            states = part = None
 
 
 def attempts(batches, *, after="", diagnose=False):
