@@ -1,0 +1,207 @@
+"""Training jobs that take a remedy as a report gives it. Each argument is a run, in JSON.
+
+Every run is forked from one import, and prints its name, its exit status and its tensors' peak.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import lightning
+import torch
+import torch._dynamo
+import torchvision
+from diffusers import UNet2DModel
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import (
+    AutoModelForCausalLM,
+    BertConfig,
+    GPT2Config,
+    LlamaConfig,
+    Trainer,
+    TrainingArguments,
+)
+from transformers import AutoModelForSequenceClassification as Classifier
+
+STEPS, LENGTH = 3, 512
+
+
+class Run:
+    def __init__(self, name: str, job: str, batch: int, remedy: dict[str, Any] | None) -> None:
+        self.name, self.job, self.batch = name, job, batch
+        self.id, self.code = (remedy["id"], remedy["code"] or "") if remedy else ("", "")
+        if remedy and self.id == "smaller-batch":
+            self.batch = int(batch / remedy["divide_by"])
+
+    def keywords(self, call: str) -> dict[str, Any]:
+        """Those of code such as `Trainer(..., a=1)`."""
+        start = f"{call}(..., "
+        return eval("dict(" + self.code.removeprefix(start)) if self.code.startswith(start) else {}
+
+    def built(self, /, **names: Any) -> None:
+        """Runs code that is a whole statement, with the job's own variables."""
+        if "..." not in self.code and not self.code.startswith(("with ", "export ")):
+            exec(self.code, {"torch": torch, **names})
+
+    def within(self) -> Any:
+        is_context = self.code.startswith("with ")
+        return eval(self.code[5:-1]) if is_context else contextlib.nullcontext()
+
+    def optimizer(self, weights: Iterable[Any]) -> Any:
+        code = self.code if self.code.startswith("torch.optim.") else "torch.optim.AdamW(...)"
+        return eval(code.replace("...", "weights"), {"torch": torch, "weights": weights})
+
+
+def loop(run: Run, model: Any, loss_of: Callable[[], Any]) -> None:
+    run.built(model=model)
+    optimizer = run.optimizer(model.parameters())
+    for _ in range(STEPS):
+        with run.within():
+            loss = loss_of()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def labels(*shape: int) -> Any:
+    return torch.zeros(shape, dtype=torch.long, device="cuda")
+
+
+def in_chunks(head: Any, states: Any, targets: Any) -> Any:
+    def loss(part: Any, wanted: Any) -> Any:
+        return functional.cross_entropy(head(part).float(), wanted)
+
+    parts = zip(states.flatten(0, 1).split(256), targets.flatten().split(256), strict=True)
+    return sum(checkpoint(loss, *part, use_reentrant=False) for part in parts)
+
+
+class Words(nn.Module):
+    def __init__(self, words: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(words, width), nn.Linear(width, words)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True) for _ in range(depth)
+        )
+
+    def forward(self, tokens: Any, chunks: bool) -> Any:
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        if chunks:
+            return in_chunks(self.head, x, tokens)
+        return functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+
+
+def words(run: Run, *sizes: int) -> None:
+    with torch.device("cuda"):
+        model = Words(*sizes)
+    loop(run, model, lambda: model(labels(run.batch, LENGTH), run.id == "fewer-logits"))
+
+
+def images(run: Run, name: str) -> None:
+    with torch.device("cuda"):
+        model = torchvision.models.get_model(name)
+    batch = torch.zeros(run.batch, 3, 224, 224, device="cuda")
+    loop(run, model, lambda: functional.cross_entropy(model(batch), labels(run.batch)))
+
+
+def diffusion(run: Run, *widths: int) -> None:
+    with torch.device("cuda"):
+        model = UNet2DModel(block_out_channels=widths, layers_per_block=1)
+    noise = torch.zeros(run.batch, 3, 64, 64, device="cuda")
+    loop(run, model, lambda: functional.mse_loss(model(noise, 1).sample.float(), noise))
+
+
+class ChunkingTrainer(Trainer):
+    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Any:
+        with self.accelerator.autocast():
+            states = model.get_decoder()(inputs["input_ids"])[0]
+            return in_chunks(model.get_output_embeddings(), states, inputs["labels"])
+
+
+def trainer(run: Run, config: Any, adapters: str = "", bf16: bool = False) -> None:
+    is_bert = config.model_type == "bert"
+    with torch.device("cuda"):
+        kind = Classifier if is_bert else AutoModelForCausalLM
+        model = kind.from_config(config, dtype=getattr(torch, adapters or "float32"))
+    if adapters:
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    run.built(model=model)
+    tokens = torch.ones(LENGTH, dtype=torch.long)
+    data = [{"input_ids": tokens, "labels": 0 if is_bert else tokens}] * (run.batch * 16)
+    settings = {"per_device_train_batch_size": run.batch, "bf16": bf16, "max_steps": STEPS}
+    settings |= run.keywords("TrainingArguments")
+    arguments = TrainingArguments("out", save_strategy="no", disable_tqdm=True, **settings)
+    kind = ChunkingTrainer if run.id == "fewer-logits" else Trainer
+    kind(model, arguments, train_dataset=data).train()
+
+
+def lit(run: Run, name: str, precision: str) -> None:
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            with torch.device("cuda"):
+                self.net = torchvision.models.get_model(name)
+            run.built(self=self)
+
+        def training_step(self, batch: Any) -> Any:
+            return functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> Any:
+            return run.optimizer(self.parameters())
+
+    settings = {"batch_size": run.batch} | run.keywords("DataLoader")
+    size = settings["batch_size"]
+    batch = torch.zeros(1, 3, 224, 224).expand(size, -1, -1, -1), torch.zeros(size).long()
+    loader = torch.utils.data.DataLoader(
+        range(size * STEPS), collate_fn=lambda _: batch, **settings
+    )
+    options = {"precision": precision, "gradient_clip_val": 1} | run.keywords("Trainer")
+    lightning.Trainer(max_steps=STEPS, barebones=True, **options).fit(Module(), loader)
+
+
+def llama(words: int, width: int, depth: int) -> Any:
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": depth}
+    return LlamaConfig(vocab_size=words, num_attention_heads=8, use_cache=False, **sizes)
+
+
+JOBS: dict[str, Callable[[Run], None]] = {
+    "many-words": lambda run: words(run, 50_000, 256, 2),
+    "deep": lambda run: words(run, 4000, 512, 8),
+    "wide": lambda run: words(run, 8000, 2048, 5),
+    "resnet": lambda run: images(run, "resnet18"),
+    "vgg": lambda run: images(run, "vgg11"),
+    "trainer-gpt2": lambda run: trainer(run, GPT2Config(n_layer=4, use_cache=False)),
+    "trainer-bert": lambda run: trainer(run, BertConfig(num_hidden_layers=4)),
+    "trainer-llama": lambda run: trainer(run, llama(32_000, 1024, 4), bf16=True),
+    "trainer-many-words": lambda run: trainer(run, llama(128_000, 512, 2), bf16=True),
+    "peft-bfloat16": lambda run: trainer(run, llama(32_000, 2048, 4), "bfloat16", bf16=True),
+    "peft-float32": lambda run: trainer(run, llama(16_000, 4096, 4), "float32", bf16=True),
+    "diffusers": lambda run: diffusion(run, 64, 128, 256, 256),
+    "diffusers-wide": lambda run: diffusion(run, 128, 512, 1024, 1024),
+    "lightning-vit": lambda run: lit(run, "vit_b_32", "32-true"),
+    "lightning-mixed": lambda run: lit(run, "resnet18", "bf16-mixed"),
+}
+
+logging.disable()
+for argument in sys.argv[1:]:
+    if os.fork() == 0:
+        run, status = Run(*json.loads(argument)), 0
+        os.environ["GPUWATCH_RUN"] = run.name
+        if run.code.startswith("export "):
+            torch._C._accelerator_setAllocatorSettings(run.code.partition("=")[2])
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                JOBS[run.job](run)
+        except torch.OutOfMemoryError:
+            status = 1
+        print(run.name, status, torch.cuda.max_memory_allocated(), flush=True)
+        os._exit(0)
+    os.wait()
