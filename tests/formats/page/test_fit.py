@@ -17,7 +17,8 @@ def test_a_search_shows_each_trial_against_the_cards_size(either, node):
     source = "import sys, minicuda as c; c.alloc(int(sys.argv[1]) << 30); c.launch()"
     command = [node.interpreter, node.write("train.py", source), "{}"]
     with either(fit(node, "--search", "1..6", "--", *command, status=0)) as page:
-        assert words(page, "h1") == "✓ Fits (simulated)"
+        # The largest value is always near the limit.
+        assert words(page, "h1") == "▲ Fits (simulated)"
         assert words(page, "#fit h3").startswith("3 is the largest that fits")
         assert words(page, ".limit") == "the card: 4.0 GiB"
         assert words(page, ".trial.best .value") == "3"
@@ -47,5 +48,6 @@ def test_a_job_that_used_no_gpu_has_its_answer_and_its_last_words(either, node):
 def test_a_cards_size_is_one_figure_and_what_its_driver_leaves_is_called_usable(chromium, node):
     script = node.write("train.py", "import minicuda as c; c.alloc(1 << 30); c.launch()")
     with chromium(fit(node, "--", node.interpreter, script, status=0, card="--gpu=t4")) as page:
+        assert words(page, "h1") == "✓ Fits (simulated)"
         assert words(page, ".limit").endswith(": 15.0 GiB")
         assert words(page, ".peaks").endswith("capacity 14.6 GiB usable of 15.0 GiB")
