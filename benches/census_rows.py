@@ -35,7 +35,7 @@ def census(work: Path, effort: Effort) -> Iterator[Row]:
     rounds = []
     for _ in range(effort.censuses):
         [trainer], named = pauses(work, "trainer")
-        # The first census also compiles its code.
+        # The first census also reads the folders of `sys.path`.
         (_, few, many, too_many), found = pauses(work, "heap", 1, FEW, MANY, TOO_MANY)
         if named + found[:3] != [True] * 4:
             raise devenv.SetupError("a census that was timed did not name the tensors")
