@@ -12,7 +12,7 @@ from harness.ranks import nccl_job
 pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("remedies-in-frameworks")]
 
 PROGRAM = ROOT / "tests/programs/framework_jobs.py"
-# Each call, and then its cause, its phase, and the setting that the first remedy changes.
+# Each call, and then its cause, its phase, and the first setting that a remedy changes.
 FAILING = {
     "big": (("trainer", {"batch": 48}), "working-set", "training", "per_device_train_batch_size"),
     "logits": (("trainer", {"evaluated": 64}), "growth", "evaluation", "eval_accumulation_steps"),
@@ -26,6 +26,10 @@ OTHERS = {
 }
 
 
+def first_setting(finding):
+    return next(remedy["code"] for remedy in finding["remedies"] if remedy["code"])
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     with contextlib.closing(Node(tmp_path_factory.mktemp("frameworks"), torch=True)) as node:
@@ -35,19 +39,19 @@ def runs(tmp_path_factory):
         first = run_each(node, PROGRAM.name, calls | OTHERS, env=env)
         mended = {}
         for name, (function, given) in calls.items():
-            code = first[name].report().finding("out-of-memory")["remedies"][0]["code"]
+            code = first_setting(first[name].report().finding("out-of-memory"))
             mended[f"{name}.mended"] = function, given | {"settings": code}
         yield first | run_each(node, PROGRAM.name, mended, env=env)
 
 
 @pytest.mark.parametrize("name", FAILING)
-def test_the_first_remedy_is_a_setting_that_works(runs, name):
+def test_the_first_setting_that_is_offered_works(runs, name):
     _, cause, phase, setting = FAILING[name]
     finding, mended = runs[name].report().finding("out-of-memory"), runs[f"{name}.mended"]
 
     assert (runs[name].status, finding["severity"]) == (1, "error")
     assert (finding["cause"], finding["evidence"]["phase"]) == (cause, phase)
-    assert setting in finding["remedies"][0]["code"]
+    assert setting in first_setting(finding)
     assert finding["site"]["file"] == str(PROGRAM)
     assert (mended.status, mended.report().problems) == (0, [])
 

@@ -136,6 +136,15 @@ def result_extended_by_copying(fixed):
                 gathered = torch.cat([gathered, output])  # result_extended_by_copying
 
 
+def leak_from_the_line_of_every_layer():
+    """The running step's own tensors come from the line that grows, and are no part of that."""
+    model, kept = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12))).cuda(), []
+    for _ in range(100):
+        output = model(rows(64))
+        output.mean().backward()
+        kept.append(output.detach())
+
+
 def store_larger_than_the_gaps():
     """The gaps would have made room too."""
     rows(3400)

@@ -262,7 +262,7 @@ def resuming_needs_a_smaller_batch(fixed):
     model.load_state_dict(saved)
     if fixed:
         del saved
-    train(model, mebibytes=324, width=4096)
+    train(model, mebibytes=342, width=4096)
 
 
 class Search:

@@ -20,3 +20,8 @@ pub(super) fn is_gathering(born: Born) -> bool {
 pub(super) fn is_lengthening(born: Born) -> bool {
     born.steps < LEAST_STEPS && born.gains >= LEAST_STEPS && born.since_gain.max(born.newest) <= 1
 }
+
+/// Whether it has a tensor from before the last few steps.
+pub(super) fn is_old(born: Born) -> bool {
+    born.oldest >= LEAST_STEPS
+}

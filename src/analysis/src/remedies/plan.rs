@@ -112,7 +112,7 @@ impl<'e> Planner<'e> {
                     scaled: rest + chunk + head,
                     scaled_seen: rest + chunk + head,
                     largest: chunk / LOGIT_COPIES,
-                    whole: need.whole || group.marks.is_request,
+
                     ..need
                 }
             }
@@ -351,6 +351,10 @@ pub(crate) fn for_step(evidence: &Evidence, need: Option<Need>) -> Vec<Remedy> {
         };
         figure <= after.room && after.estimate() + need.estimate() / LEAST_SHARE < need.estimate()
     });
+    // Beside a change that is enough, one that would leave no margin is not worth a try.
+    if plans.iter().any(|plan| plan.1.fits() == Some(true)) {
+        plans.retain(|(change, after)| change.is_free() || after.leaves_margin(0));
+    }
     plans.sort_by_key(|(change, after)| (!change.is_free(), after.fits() != Some(true)));
     let mut all = Vec::from_iter(plans.into_iter().map(|plan| planner.weighed(plan)));
     if all.is_empty() {

@@ -205,6 +205,11 @@ impl TensorGroup {
             },
         };
         let mut all = Vec::from_iter(record.groups.iter().map(read));
+        let keep_old = record
+            .rows
+            .iter()
+            .filter(|it| it.born.is_some_and(births::is_old));
+        let keep_old = foldhash::HashSet::from_iter(keep_old.map(|row| row.site));
         for row in &record.rows {
             let Some(group) = row.group.and_then(|place| all.get_mut(place as usize)) else {
                 continue;
@@ -220,7 +225,8 @@ impl TensorGroup {
             };
             group.marks.in_variables += row.bytes * u64::from(holder.is_some_and(is_variable));
             if let Some(stack) = trace.stack(row.site) {
-                let grows = row.born.is_some_and(births::is_lengthening);
+                let grows =
+                    row.born.is_some_and(births::is_lengthening) && !keep_old.contains(&row.site);
                 group.marks.note_origin(stack, grows);
             }
         }

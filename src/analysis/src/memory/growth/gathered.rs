@@ -7,7 +7,7 @@ use gpuwatch_trace::{Born, Kind, SiteId, TensorRole, Through};
 use super::{Growth, LEAST_STEPS, Pace, Shape};
 use crate::fold::{Refused, RowKey, Usage};
 use crate::frameworks::holders;
-use crate::memory::births::{is_gathering, is_lengthening, spacing};
+use crate::memory::births::{is_gathering, is_lengthening, is_old, spacing};
 use crate::memory::census::Part;
 use crate::words::distinct;
 use crate::{Census, NamedHolder, Trace};
@@ -30,7 +30,10 @@ fn shape(
     if is_lengthening(born)
         && u64::from(born.gains) >= (row.steps - row.steps / 4).saturating_sub(1)
     {
-        return holder.map(|_| Shape::Lengthening);
+        // The site's gains may be those of another holder, which keeps older tensors.
+        let is_older = |it: &Part| it.site == part.site && it.born.is_some_and(is_old);
+        let is_own = !census.parts().any(|(_, other)| is_older(other));
+        return holder.filter(|_| is_own).map(|_| Shape::Lengthening);
     }
     // One model's gradients and state can be made in several steps, as each expert is first used.
     let is_a_models = matches!(
