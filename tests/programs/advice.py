@@ -30,6 +30,30 @@ def single_precision():
     train(layers(24), rows(80))
 
 
+class Probe(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.body, self.absurd = layers(1), layers(12), False
+
+    def forward(self, x):
+        if self.absurd:
+            torch.empty(1 << 40, device="cuda")
+        with torch.no_grad():
+            x = self.backbone(x)
+        return self.body(x)
+
+
+def pass_that_begins_without_gradients():
+    train(Probe(), rows(200))
+
+
+def absurd_request_with_the_same_input():
+    model = Probe()
+    for step in range(4):
+        model.absurd = step == 3
+        train(model, rows(8))
+
+
 def gaps(shares=False):
     rows(3400)
     pieces = [rows(100) for _ in range(34)][::2]

@@ -118,7 +118,8 @@ class Classifier(lightning.LightningModule):
 def vision_transformer(fixed):
     images = [(torch.ones(3, 224, 224), 1)] * 768
     loader = torch.utils.data.DataLoader(images, batch_size=32 if fixed else 256)
-    lightning.Trainer(max_steps=3, barebones=True).fit(Classifier(), loader)
+    trainer = lightning.Trainer(max_steps=3, barebones=True)
+    trainer.fit(Classifier(), loader)
 
 
 class Wide(lightning.LightningModule):

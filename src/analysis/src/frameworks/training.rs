@@ -97,6 +97,9 @@ const FRAMEWORKS: [Settings; 4] = [
 const LIGHTNING_SHARDING: &str =
     "with an FSDPStrategy whose auto_wrap_policy has the blocks' class";
 
+/// The step from a Lightning trainer to its model.
+pub(crate) const LIGHTNING_MODULE: &str = ".lightning_module";
+
 /// Checkpointing for any list of modules, whose name is `{}`.
 pub(crate) const CHECKPOINT_BLOCKS: &str = "from functools import partial\n\
     from torch.utils.checkpoint import checkpoint\nfor block in {}:\n    \

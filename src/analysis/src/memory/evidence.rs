@@ -207,7 +207,7 @@ impl<'a> Evidence<'a> {
 
     /// Whether the step's pass records gradients.
     pub fn has_gradients(&self) -> bool {
-        self.pass().is_some_and(|stack| stack.grad == Some(true))
+        step::gradients(self.trace, self.step.size.and_then(|size| size.site)) == Some(true)
     }
 
     pub fn total(&self) -> Option<u64> {

@@ -1,8 +1,10 @@
 //! The step in which a refusal came: what the job was doing, and how that compares with what fitted.
 
-use gpuwatch_trace::{FailedStep, Kind, Ordinal, Stage, StepSize};
+use std::sync::Arc;
 
-use crate::fold::{Refused, Row, Usage};
+use gpuwatch_trace::{FailedStep, Kind, Ordinal, SiteId, Stage, StepSize};
+
+use crate::fold::{Refused, Row, RowKey, Usage};
 use crate::frameworks::Sign;
 use crate::job::{ProcId, Scope};
 use crate::{Stack, Trace};
@@ -63,8 +65,26 @@ pub(crate) fn has_whole_steps(trace: &Trace, usage: &Usage, row: &Row) -> bool {
     row.allocations / row.steps.max(1) <= 2 * blocks
 }
 
+/// Whether the pass that began at a site has gradients on. Its first tensor may have been made with
+/// them off inside the model, as by a frozen backbone or by FSDP's gathering of weights.
+pub(crate) fn gradients(trace: &Trace, site: Option<SiteId>) -> Option<bool> {
+    let first = trace.stack(site)?;
+    let Some(call) = first
+        .traits
+        .module_call
+        .filter(|_| first.grad == Some(false))
+    else {
+        return first.grad;
+    };
+    let is_sibling =
+        |it: &&Arc<Stack>| it.grad == Some(true) && it.python.ends_with(&first.python[call..]);
+    let siblings = || trace.stacks().filter(is_sibling);
+    // A caller that runs the model both ways has made that first tensor both ways.
+    Some(siblings().next().is_some() && siblings().all(|it| it.python != first.python))
+}
+
 fn records_gradients(trace: &Trace, size: &StepSize) -> bool {
-    trace.stack(size.site).and_then(|stack| stack.grad) == Some(true)
+    gradients(trace, size.site) == Some(true)
 }
 
 fn steps_fitted(
@@ -83,7 +103,7 @@ fn steps_fitted(
     let is_whole = row.is_none_or(|row| has_whole_steps(trace, usage, row));
     let is_sure = match (step.finished, step.stage) {
         // With gradients on, each pass may be a turn of a recurrent cell.
-        (1.., _) if trace.stack(step.site)?.grad == Some(true) => false,
+        (1.., _) if gradients(trace, step.site) == Some(true) => false,
         (0, _) if phase == Some(Phase::Training) => true,
         // What follows a pass may be part of its step, or the next one's input.
         (..10, Stage::Other) => false,
@@ -97,10 +117,10 @@ fn steps_fitted(
 fn phase(trace: &Trace, stacks: [Option<&Stack>; 2], step: Option<&FailedStep>) -> Option<Phase> {
     let any = |test: &dyn Fn(&Stack) -> bool| stacks.into_iter().flatten().any(test);
     let step = step.filter(|step| step.begun);
-    let pass = step.and_then(|step| trace.stack(step.site));
+    let grad = step.and_then(|step| gradients(trace, step.site));
     let has_trained = || trace.stacks().any(|stack| stack.traits.backward);
     let in_step = step.is_some_and(|step| step.stage != Stage::Other);
-    Some(match (step, pass.and_then(|stack| stack.grad)) {
+    Some(match (step, grad) {
         _ if any(&|stack| stack.has(Sign::Generation)) => Phase::Generation,
         _ if any(&|stack| stack.has(Sign::Evaluation)) => Phase::Evaluation,
         _ if !in_step && any(&|it| it.traits.building || it.traits.deserialiser) => Phase::Loading,
@@ -130,10 +150,13 @@ fn largest<'a>(
 fn fitted<'a>(scope: Scope<'_, 'a>, id: ProcId, size: &StepSize) -> Option<Fitted<'a>> {
     let trace = scope[id].trace;
     let (stack, gradients) = (trace.stack(size.site), records_gradients(trace, size));
+    // Only passes that begin with the same tensor can be compared by its size.
+    let start = |it: &StepSize| trace.stack(it.site).and_then(|stack| stack.python.first());
     // An evaluation that fitted says nothing of training. A larger model can get a freed one's number.
     let own = trace.fitted.iter().filter(|other| {
         (other.gpu, other.model) == (size.gpu, size.model)
             && records_gradients(trace, other) >= gradients
+            && start(other) == start(size)
     });
     let on_other_ranks = || {
         let ranks = scope
@@ -154,6 +177,26 @@ fn fitted<'a>(scope: Scope<'_, 'a>, id: ProcId, size: &StepSize) -> Option<Fitte
         each.take(8).min_by(|a, b| a.times.total_cmp(&b.times))
     };
     largest(id, size, own).or_else(|| scope[id].rank.and(stack).and_then(|_| on_other_ranks()))
+}
+
+/// Whether only the request sets a step apart from one that fitted, and comes from a line that has
+/// made no tensor before. It then says nothing of the model's input.
+fn is_unrelated(trace: &Trace, refused: &Refused, size: &StepSize, fitted: Fitted) -> bool {
+    let mut before = size.clone();
+    before
+        .first
+        .pop_if(|last| Some(*last) == refused.tensor_bytes);
+    let line = |site| trace.stack(site).and_then(|stack| stack.python.first());
+    let mut rows = trace.used().flat_map(|(_, usage)| usage.rows.iter());
+    let is_its_line =
+        |key: &RowKey| key.0 == Kind::Tensor && line(key.1) == line(refused.record.site);
+    before.times(fitted.size) < FAR_LARGER
+        && fitted.times >= FAR_LARGER
+        && !rows.any(|(key, row)| row.allocations > 0 && is_its_line(key))
+        && trace
+            .fitted
+            .iter()
+            .any(|own| std::ptr::eq(own, fitted.size))
 }
 
 /// `will_train` is a census's word that a backward pass follows the one under way.
@@ -177,6 +220,15 @@ pub(crate) fn at<'a>(
         record,
         size,
         steps_fitted: record.and_then(|it| steps_fitted(trace, &trace.gpus[&ordinal], it, phase)),
-        fitted: size.and_then(|size| fitted(scope, id, size)),
+        fitted: size
+            .and_then(|size| fitted(scope, id, size))
+            .map(|fitted| Fitted {
+                times: if size.is_some_and(|it| is_unrelated(trace, refused, it, fitted)) {
+                    1.0
+                } else {
+                    fitted.times
+                },
+                ..fitted
+            }),
     }
 }

@@ -9,7 +9,9 @@ use super::Remedy;
 use crate::Census;
 use crate::frameworks::Sign;
 use crate::frameworks::libraries::NCCL;
-use crate::frameworks::training::{CHECKPOINT_BLOCKS, FIRST_WITH_BFLOAT16, Settings};
+use crate::frameworks::training::{
+    CHECKPOINT_BLOCKS, FIRST_WITH_BFLOAT16, LIGHTNING_MODULE, Settings,
+};
 use crate::memory::evidence::Evidence;
 use crate::memory::need::Need;
 use crate::memory::step::Phase;
@@ -329,6 +331,14 @@ pub(super) fn say(evidence: &Evidence, settings: &Settings, change: Change) -> R
                 None,
             )
         }
+    };
+    // A Lightning trainer has no module until it runs, so the code goes into the module.
+    let (text, code) = match code.as_deref().and_then(|it| Some((it, model?))) {
+        Some((code, model)) if code.contains(model) && model.ends_with(LIGHTNING_MODULE) => (
+            format!("{text}; put this in the LightningModule's setup()"),
+            Some(code.replace(model, "self")),
+        ),
+        _ => (text, code),
     };
     Remedy {
         divide_by: change.divide_by(),
