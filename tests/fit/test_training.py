@@ -58,8 +58,9 @@ for _ in {steps}:  # loop
     words = ["--gpu", "h100", *cut, "--", torch_python(), script]
     answer = fit(node, *words, status=DOES_NOT_FIT)["fit"]
 
-    node.configure(gpus=1, memory_mb=81_559, capability=90)
-    made = len(node.python(script, record=False, status=1).stdout.split())
+    hopper = {"GPUSIM_CAPABILITY": 90}
+    whole_run = node.configure(gpus=1, memory_mb=81_559).python(script, status=1, env=hopper)
+    made = len(whole_run.stdout.split())
     assert answer["full_after_steps"] == pytest.approx(made, rel=0.03)
     place = f"{script.name}:{line_of(script, 'loop')}"
     assert f"gains 20 MiB a step in the loop at {place}," in answer["summary"]
@@ -67,7 +68,7 @@ for _ in {steps}:  # loop
     assert answer["needed_bytes"] == (whole if cut else None)
 
 
-def test_a_size_or_a_path_that_hangs_on_a_value_leaves_no_answer(node):
+def test_what_may_need_more_than_was_seen_leaves_no_answer(node):
     script = node.script(f"""{BY_HAND}
 def count():
     return int(train().item() * 1000)
@@ -77,11 +78,19 @@ if train() > 3:  # path
     torch.ones(1, device="cuda")
 else:
     torch.ones(2, device="cuda")
+for _ in range(8):
+    try:
+        torch.ones(1 << 40, device="cuda")
+    except torch.OutOfMemoryError:
+        train()
+for _ in range(50):
+    train()
 """)
     answer = fit(node, "--gpu", "h100", "--", torch_python(), script, status=CANNOT_TELL)["fit"]
 
-    assert f"a size at {script.name}:{line_of(script, 'size')} " in answer["summary"]
-    assert f"the path at {script.name}:{line_of(script, 'path')} " in answer["caveats"][0]
+    assert "catching the error" in answer["summary"]
+    assert f"a size at {script.name}:{line_of(script, 'size')} " in answer["caveats"][0]
+    assert f"the path at {script.name}:{line_of(script, 'path')} " in answer["caveats"][1]
 
 
 def test_a_job_that_made_no_step_is_not_said_to_fit(node):

@@ -75,5 +75,5 @@ def test_lightning_validates_a_model_that_the_host_could_not_hold(node):
 
     assert answer["phases"] == ["training", "evaluation"]
     assert answer["steps"] < 100
-    # The weights, their gradients, and validation's input and output.
-    assert answer["needed_bytes"] // GiB == 32 + 32 + 64 + 32 + 1
+    # The weights, validation's input and output, and the overheads.
+    assert answer["needed_bytes"] // GiB == 32 + 64 + 32 + 1

@@ -52,6 +52,7 @@ pub struct Growth {
 #[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
+    Caught,
     Size,
     Path,
     Sizes,
@@ -85,6 +86,9 @@ impl Remark {
     fn words(&self, is_redacted: bool) -> String {
         let (place, count) = (self.place.words(is_redacted), grouped(self.count));
         match self.kind {
+            Kind::Caught => format!(
+                "the job keeps running out of memory around {place} and catching the error, so some of its work was not seen; try a larger card"
+            ),
             Kind::Size => format!(
                 "a size at {place} hangs on a value from the GPU, which is made up here; put the largest that you expect in its place"
             ),

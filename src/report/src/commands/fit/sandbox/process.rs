@@ -238,12 +238,8 @@ fn under_landlock(arguments: &SandboxArgs, cwd: &Path) -> Result<Command, String
     avoided.extend(arguments.stuck.iter().cloned().chain([own.to_owned()]));
     let mut wanted = wanted(arguments);
     let is_written = |path: &Path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok();
-    wanted.retain(|it| {
-        it == cwd
-            || (is_written(it)
-                && !it.starts_with(own)
-                && !own.parent().is_some_and(|tmp| tmp == it))
-    });
+    let is_temporary = |path: &Path| path.starts_with(own) || own.parent() == Some(path);
+    wanted.retain(|it| it == cwd || (is_written(it) && !is_temporary(it)));
     avoided.extend(
         automounts
             .map(|it| it.point)

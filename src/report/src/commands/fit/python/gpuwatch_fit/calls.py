@@ -37,23 +37,21 @@ def is_traced() -> bool:
 
 
 def loop(key: str) -> Any:
-    if is_traced():
+    if is_traced() or not (site := LOOPS.get(key)):
         return contextlib.nullcontext()
-    site = LOOPS.get(key)
-    new = Loop(site.place if site else ("", 0), site)
-    new.is_cuttable = site is not None
-    if site:
-        new.collects, new.looks_up, new.draws = site[1:]
+    new = Loop(site.place, site)
+    new.collects, new.looks_up, new.draws = site[1:]
     return new
 
 
-def again() -> bool:
-    return True if is_traced() or not active.loops else own_loop().goes_on()
+def own_loop(key: str | None = None) -> Loop | None:
+    """The innermost of the job's own, if it has this key. It has none where it was traced."""
+    found = next((it for it in reversed(active.loops) if it.site), None)
+    return found if found and (key is None or found.site is LOOPS.get(key)) else None
 
 
-def own_loop() -> Loop:
-    """The innermost of the job's own. A loader's that was left early may stand above it."""
-    return next((it for it in reversed(active.loops) if it.site), active.loops[-1])
+def again(key: str) -> bool:
+    return is_traced() or not (running := own_loop(key)) or running.goes_on()
 
 
 def source_of(iterable: Any) -> Any:
@@ -88,10 +86,10 @@ def is_part_of_model(item: Any) -> bool:
     return bool(nn and any(isinstance(part, (nn.Module, nn.Parameter)) for part in parts))
 
 
-def over(iterable: Any) -> Any:
-    if is_traced():
+def over(key: str, iterable: Any) -> Any:
+    if is_traced() or not (running := own_loop(key)):
         return iterable
-    running, source = active.loops[-1], source_of(iterable)
+    source = source_of(iterable)
     running.length = length_of(source)
     is_range = type(source) in (range, type(iter(range(0))))
     is_few = running.length is not None and running.length <= FEW
@@ -172,8 +170,8 @@ def test(key: str, value: Any) -> Any:
 
 def steer(condition: Condition, natural: Any, is_made_up: bool = False) -> Any:
     is_made_up = is_made_up or condition.is_made_up
-    if is_made_up and Side.ENDS_LOOP in condition.branch.sides and active.loops:
-        own_loop().hangs_on_value = True
+    if is_made_up and Side.ENDS_LOOP in condition.branch.sides and (running := own_loop()):
+        running.hangs_on_value = True
     return condition.steer(natural, is_made_up)
 
 

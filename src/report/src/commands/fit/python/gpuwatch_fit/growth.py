@@ -45,6 +45,19 @@ def trend(passes: Sequence[Pass]) -> Trend:
     return Trend(rate(lows), rate(highs) if rate(floors) else 0, is_rising)
 
 
+def clear_trend(passes: Sequence[Pass]) -> Trend:
+    """For a loop that cannot be run until chance is ruled out: the rise must exceed the scatter."""
+    found, size = trend(passes), max(len(passes) // 3, 1)
+
+    def is_clear(values: list[int], rate: float) -> bool:
+        rest = [value - rate * place for place, value in enumerate(values[-3 * size :])]
+        return max(rest) - min(rest) <= rate * (size - 0.9)
+
+    live = found.live * is_clear([it.live for it in passes], found.live)
+    peak = found.peak * is_clear([it.peak for it in passes], found.peak)
+    return Trend(live, peak, found.is_rising)
+
+
 class Debt(NamedTuple):
     """What skipped passes would keep, for as long as the passes that ran keep their own."""
 

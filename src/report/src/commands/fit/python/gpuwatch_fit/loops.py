@@ -18,7 +18,7 @@ from typing import Callable
 from . import notes, ranks, tensors
 from .batches import NEARLY, Feed
 from .branches import Clock, Condition, Side
-from .growth import ENDLESS, MOST_BYTES, Debt, Pass, Trend, account, trend
+from .growth import ENDLESS, MOST_BYTES, Debt, Pass, Trend, account, clear_trend, trend
 from .notes import seen
 from .tensors import ALLOCATIONS, COUNTS, LIVE
 
@@ -28,6 +28,8 @@ CHEAP, MEDIUM, LONG = 40_000, 200_000, 1_000_000
 FIRST_PASSES, LEAST_PASSES = 8, 3
 # Loaders and trainers fetch ahead.
 PASSES_AFTER_LARGEST = 2
+# Passes that may go by before the optimizer's second step.
+MOST_ACCUMULATED = 2048
 SMALL_GAIN = 16 << 20
 
 
@@ -70,7 +72,7 @@ class Loop:
         self.length: int | None = None
         self.is_cuttable = True
         # What a pass costs beside its tensors.
-        self.own_cost = 5
+        self.own_cost = 25
         # Whether what follows it, or a pass of its own, may need the passes that look alike.
         self.collects = self.looks_up = self.draws = False
         # Whether its items are data, whose sizes can be compared.
@@ -220,7 +222,7 @@ class Loop:
                 return Wish.GO_ON if self.is_within(LONG) else Wish.LARGEST
             if waiting or self.force_phases:
                 return Wish.FORCE
-            lacks_steps = self.trains() and steps_made() < 2
+            lacks_steps = self.trains() and steps_made() < 2 and len(self.passes) < MOST_ACCUMULATED
             return Wish.GO_ON if lacks_steps and self.is_within(LONG) else Wish.LARGEST
         if any(feed.is_busy() for feed in self.feeds) and self.is_within(2 * LONG):
             self.waits_until = len(self.passes) + 1 + PASSES_AFTER_LARGEST
@@ -231,7 +233,7 @@ class Loop:
     def wish_by_steps(self) -> Wish:
         left = notes.ASKED_STEPS - steps_made()
         if left <= 0:
-            self.trend = trend(self.passes[1:] or self.passes)
+            self.trend = clear_trend(self.passes[1:] or self.passes)
             self.calm_peak = max(it.peak for it in self.passes)
             return Wish.END
         if left <= 3 and self.stage < Wish.FORCE:

@@ -1,7 +1,7 @@
 """Rewrites the job's own Python as it is loaded, so that its loops and tests go through `calls`.
 
     for x in xs: ...    with loop(KEY):                  if step % n == 0: ...
-                            for x in over(xs): ...       if branch(KEY, compare(KEY, ...)): ...
+                            for x in over(KEY, xs): ...  if branch(KEY, compare(KEY, ...)): ...
 
 Files and line numbers stay as they are, and nothing is cached on disk.
 """
@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import ast
 import atexit
-import builtins
 import contextlib
 import functools
 import gc
@@ -94,7 +93,7 @@ class Rewriter(ast.NodeTransformer):
         site = self.site(node, collects(node), picks)
         self.in_loop(node, site)
         self.targets.pop()
-        node.iter = call("over", node.iter, node.iter)
+        node.iter = call("over", node.iter, self.key(node), node.iter)
         return self.enclose(node, site)
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -103,7 +102,9 @@ class Rewriter(ast.NodeTransformer):
         site, test = self.site(node, False, False), node.test
         self.in_loop(node, site)
         _, test = self.steer(test, (Side.ENDS_LOOP, Side.WORKS), site)
-        node.test = ast.copy_location(ast.BoolOp(ast.And(), [call("again", test), test]), test)
+        node.test = ast.copy_location(
+            ast.BoolOp(ast.And(), [call("again", test, self.key(node)), test]), test
+        )
         return self.enclose(node, site)
 
     def site(self, node: ast.For | ast.While, gathers: bool, picks: bool) -> calls.LoopSite:
@@ -198,7 +199,12 @@ def compile_steered(text: bytes | str, path: str) -> CodeType:
     flow.TEXTS[path] = text
     tree = ast.parse(text, path)
     functions = {it.name: it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef)}
-    tree = ast.fix_missing_locations(Rewriter(path, functions).visit(tree))
+    Rewriter(path, functions).visit(tree)
+    # A global, as `torch.compile` accepts no builtin but Python's own.
+    start = int(ast.get_docstring(tree) is not None)
+    start += sum(getattr(it, "module", "") == "__future__" for it in tree.body)
+    tree.body.insert(start, ast.Import([ast.alias(calls.__name__, RUNTIME)]))
+    ast.fix_missing_locations(tree)
     try:
         return compile(tree, path, "exec", dont_inherit=True)
     except SyntaxError:  # Its blocks are now nested deeper than Python allows, or it was wrong.
@@ -279,7 +285,6 @@ def start() -> None:
         path = loader.get_filename(name)
         return compile_file(path) if is_the_jobs_own(path) else get_code(loader, name)
 
-    setattr(builtins, RUNTIME, calls)
     SourceFileLoader.get_code = get_steered  # type: ignore[method-assign, assignment]
     # Debuggers and profilers are otherwise off inside a hook.
     run_main.__cantrace__ = True  # type: ignore[attr-defined]

@@ -35,12 +35,22 @@ class Steps:
         # The pass that the last steps were in, and the counts at the first of them.
         self.within: object = None
         self.first = (0, 0)
+        # The counts of out-of-memory errors that backward passes have found.
+        self.errors: set[int] = set()
 
     def backward(self) -> None:
         """Work on the CPU alone, such as fitting a tokenizer's model, is not the job's training."""
         if COUNTS[ALLOCATIONS] and self.torch._C._current_graph_task_id() == -1:
             seen.backward_passes += 1
+            self.notice_errors()
             self.made()
+
+    def notice_errors(self) -> None:
+        """A job that looks for its batch size is refused at its start. This one drops batches."""
+        if seen.backward_passes < 100:
+            self.errors.add(self.torch.cuda.memory_stats_as_nested_dict().get("num_ooms", 0))
+            if len(self.errors) > 3:
+                notes.remark("caught", flow.place_of(sys._getframe()))
 
     def stepped(self, optimizer: object, *_: object) -> None:
         if COUNTS[ALLOCATIONS]:
@@ -55,7 +65,7 @@ class Steps:
 
     def made(self) -> None:
         steps = steps_made()
-        if steps < 100 or steps % 100 == 0:
+        if seen.backward_passes < 100 or seen.backward_passes % 100 == 0 or seen.steps == 1:
             notes.save()
         within = (id(active.loops[-1]), active.loops[-1].position) if active.loops else None
         if within != self.within or not self.first[0]:
