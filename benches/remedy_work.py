@@ -36,7 +36,8 @@ STEPS, LENGTH = 3, 512
 class Run:
     def __init__(self, name: str, job: str, batch: int, remedy: dict[str, Any] | None) -> None:
         self.name, self.job, self.batch = name, job, batch
-        self.id, self.code = (remedy["id"], remedy["code"] or "") if remedy else ("", "")
+        self.id: str = remedy["id"] if remedy else ""
+        self.code: str = (remedy and remedy["code"]) or ""
         if remedy and self.id == "smaller-batch":
             self.batch = int(batch / remedy["divide_by"])
 

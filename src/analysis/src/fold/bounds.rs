@@ -109,7 +109,10 @@ pub(super) fn apply(record: &mut Record) {
             }
             census.groups.truncate(64);
             for group in &mut census.groups {
-                cap(group.shape.iter_mut().chain([&mut group.count, &mut group.bytes]));
+                cap(group
+                    .shape
+                    .iter_mut()
+                    .chain([&mut group.count, &mut group.bytes]));
             }
             census.rows.truncate(1 << 16);
             census.modules.truncate(1 << 12);
