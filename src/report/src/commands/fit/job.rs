@@ -74,6 +74,11 @@ pub fn refusal(report: &Report) -> Option<&Finding> {
     })
 }
 
+fn was_killed(report: &Report) -> bool {
+    let is_it = |it: &Finding| (it.id, it.severity) == (FindingId::Killed, Severity::Error);
+    report.findings.iter().any(is_it)
+}
+
 /// Keeps the end of the job's output, and shows all of it if asked.
 fn collect(mut output: io::PipeReader, show: bool) -> String {
     let (mut kept, mut piece) = (VecDeque::new(), [0; 8192]);
@@ -306,6 +311,7 @@ impl<'a> Runner<'a> {
 
     /// With `unlimited`, requests are granted though the GPU is full.
     pub fn run(&mut self, value: Option<u64>, unlimited: bool) -> Result<Ran, Failure> {
+        let mut has_crashed = false;
         loop {
             let ran = match self.attempt(value, unlimited)? {
                 Ok(ran) => ran,
@@ -321,6 +327,9 @@ impl<'a> Runner<'a> {
                 && refusal(&ran.report).is_none();
             if ran.ending == Ending::Again && self.library_loops.is_empty() {
                 self.library_loops = ran.notes.library_loops;
+            } else if ran.ending != Ending::Exited(0) && was_killed(&ran.report) && !has_crashed {
+                // With no kernels to wait for, PyTorch's threads race more, so a crash may be chance.
+                has_crashed = true;
             } else if may_mind_steering && !self.is_careful {
                 self.is_careful = true;
             } else {

@@ -55,6 +55,7 @@ enum Kind {
     Caught,
     Size,
     Path,
+    Late,
     Sizes,
     Batches,
     Selection,
@@ -94,6 +95,9 @@ impl Remark {
             ),
             Kind::Path => format!(
                 "the path at {place} hangs on a value from the GPU, and only one side ran; make it take the costlier side"
+            ),
+            Kind::Late => format!(
+                "the branch at {place} comes too late to be reached, and could not be forced; make it come early"
             ),
             Kind::Sizes => format!(
                 "the loop at {place} had not repeated its highest peak after {count} passes; give it its largest input from the start"

@@ -218,8 +218,14 @@ class Loop:
             if not self.has_settled(remaining):
                 return Wish.GO_ON
             waiting = self.waiting_clocks()
-            if any(notes.IS_CAREFUL or clock.condition.is_length for clock in waiting):
-                return Wish.GO_ON if self.is_within(LONG) else Wish.LARGEST
+            unforced = [it for it in waiting if notes.IS_CAREFUL or it.condition.is_length]
+            if unforced and self.is_within(LONG):
+                return Wish.GO_ON
+            for clock in unforced:
+                if clock.leads_to() == Side.WORKS:
+                    notes.remark("late", clock.condition.branch.place)
+            if unforced:
+                return Wish.LARGEST
             if waiting or self.force_phases:
                 return Wish.FORCE
             lacks_steps = self.trains() and steps_made() < 2 and len(self.passes) < MOST_ACCUMULATED
