@@ -374,6 +374,8 @@ def afterwards(name: str, fill_in: Callable[..., None]) -> Kernel:
 
 def attach(module: Any) -> None:
     global torch
+    if not hasattr(module._ops.OpOverload, "redispatch"):
+        raise ImportError("gpuwatch fit needs PyTorch 2.4 or later")
     torch = module
     families = [
         (UNIFORM + MONOTONE + OTHERS, compute),
