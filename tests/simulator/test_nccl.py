@@ -71,17 +71,19 @@ def test_collectives_give_the_right_answers(node, env):
 
 def test_they_do_across_nodes_too(node):
     main = """
-torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl")
-check_everything(dist.get_rank(), 4)
-dist.destroy_process_group()
+def main(local):
+    rank = 2 * int(os.environ["GROUP_RANK"]) + local
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local))
+    torch.cuda.set_device(local)
+    dist.init_process_group("nccl")
+    check_everything(rank, 4)
+    dist.destroy_process_group()
+
+torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """
-    script, port = node.script(COLLECTIVES + main), free_port()
-    nodes = [node.peer(gpus=2), node.peer(gpus=2)]
-    agents = [
-        each.start(*each.torchrun_command(2, "--nnodes=2", f"--node-rank={n}", port=port), script)
-        for n, each in enumerate(nodes)
-    ]
+    script = node.script(COLLECTIVES + main)
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 4}
+    agents = [node.peer(gpus=2).start_python(script, env=job | {"GROUP_RANK": n}) for n in (0, 1)]
     for agent in agents:
         agent.wait()
     report = node.report()
