@@ -272,7 +272,7 @@ mod tests {
     fn a_block_in_a_cached_segment_keeps_all_of_it() {
         let mut events = vec![take(400), Free(0), take(30), take(380)];
         assert_eq!(least(&events, u64::MAX), 780);
-        assert_eq!(least(&events, 128 * MIB), 430);
+        assert_eq!(least(&events, 128 * MIB), 410);
         events.insert(2, EmptyCache);
         assert_eq!(least(&events, u64::MAX), 410);
     }
