@@ -10,9 +10,9 @@ use libc::pid_t;
 
 use super::{dlsym, guarded};
 use crate::elf::{Scope, Symbol, trampoline};
+use crate::recorder;
 use crate::state::thread::Thread;
 use crate::sys::{SavedErrno, fork_gate};
-use crate::recorder;
 
 unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
