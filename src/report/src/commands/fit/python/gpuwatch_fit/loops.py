@@ -93,7 +93,7 @@ class Loop:
         self.calm_from = self.cost = self.next_look = self.waits_until = 0
         self.stage = Wish.GO_ON
         self.trend, self.trend_passes = Trend(0, 0, False), 0
-        self.periodic_gain = 0.0
+        self.periodic_gain = self.longest_period = 0.0
         self.forced: list[Clock] = []
         self.live_before_force = self.calm_peak = 0
         # The passes that were left when it was cut, and the items that a `for` found it had left.
@@ -265,9 +265,11 @@ class Loop:
         can_go_on, self.calm_peak = self.is_within(LONG), peak
         if len(calm) >= self.trend_passes or (can_go_on and now.live > self.trend.live):
             self.trend, self.trend_passes = now, len(calm)
-        to_come = max(now.live, now.peak) * (ENDLESS if remaining is None else remaining)
+        to_come = max(now.live, now.peak, self.periodic_gain) * (
+            ENDLESS if remaining is None else remaining
+        )
         is_slight = 0 < to_come < (peak / 100 if self.trains() else min(peak / 100, SMALL_GAIN))
-        if now.is_rising and not is_slight:
+        if (now.is_rising or self.periodic_gain) and not is_slight:
             return not can_go_on and len(calm) >= 3
         is_opaque = self.looks_up or (self.draws and not self.feeds)
         if is_opaque or (self.collects and not self.trains()):
@@ -312,8 +314,15 @@ class Loop:
         gained = self.passes[-1].live - self.live_before_force - self.trend.live
         for clock in self.forced:
             period, gain = clock.condition.period, min(clock.condition.branch.gain, gained)
-            if clock.times_forced == 2 and period and gain > 0 and self.trend_passes < 3 * period:
+            if (
+                clock.times_forced == 2
+                and period
+                and clock.pace
+                and gain > 0
+                and self.trend_passes < 3 * period
+            ):
                 self.periodic_gain += gain * clock.pace / period
+                self.longest_period = max(self.longest_period, period / clock.pace)
 
     def settle_up(self) -> None:
         """Books the passes that were skipped, or that an error kept from running."""
@@ -325,7 +334,9 @@ class Loop:
         look()
         ran, left = len(self.passes), ENDLESS if self.skipped is None else self.skipped
         steps = (steps_made() + account.skipped_steps - self.before[0]) / ran
-        kept = self.trend.live + self.periodic_gain
+        is_in_trend = self.trend_passes >= 3 * self.longest_period
+        rates = (self.trend.live, self.periodic_gain)
+        kept = max(rates) if is_in_trend else sum(rates)
         rate, peak = max(kept, self.trend.peak), max(it.peak for it in self.passes)
         if self.stage >= Wish.LARGEST:
             account.expect(self.calm_peak + rate * left)
