@@ -147,7 +147,9 @@ impl Pause {
         let mut add = |address| {
             let has_room = go_on() && found.try_reserve(1).is_ok();
             // SAFETY: the collector lists only objects that are whole.
-            found.extend(unsafe { Object::at(address) }.filter(|_| has_room));
+            let object = unsafe { Object::at(address) };
+            // One without references is being freed, and passing it to a function would free it again.
+            found.extend(object.filter(|it| has_room && it.references() > 0));
             has_room
         };
         let is_all = match &self.heap {

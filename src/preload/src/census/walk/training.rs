@@ -127,7 +127,7 @@ impl<'p> Walk<'p> {
                 .filter_map(|it| self.autograd(it).0),
         );
         while let Some(node) = nodes.pop() {
-            if seen.len() >= MOST_NODES {
+            if seen.len() >= MOST_NODES || !self.scene.budget.has_a_moment() {
                 return Map::default();
             }
             let leaf = seen.entry(node).or_insert_with(|| {
