@@ -70,9 +70,9 @@ fn obstacle(recorder: &Recorder) -> Option<CensusProblem> {
     }
 }
 
-/// Waits for the census in progress. `own` is its order, if this thread started it. One census can
-/// follow another, so the bound counts from when the thread `stopped`.
-fn wait(recorder: &Recorder, own: Option<Order>, stopped: u64) {
+/// Waits for other threads' censuses. One can follow another, so the bound counts from when the
+/// thread `stopped`.
+fn wait(recorder: &Recorder, stopped: u64) {
     let censuses = &recorder.censuses;
     loop {
         let (phase, lasted) = censuses.phase();
@@ -82,22 +82,33 @@ fn wait(recorder: &Recorder, own: Option<Order>, stopped: u64) {
             _ => return,
         };
         let left = (stopped + LONGEST_WAIT).saturating_sub(now());
-        if lasted < limit && left > 0 {
-            censuses.wait_while(phase, left.min(limit - lasted));
-        } else if let (Phase::AwaitingGil, Some(order)) = (phase, own) {
-            if censuses.advance(phase, Phase::Abandoned) {
-                return order.fail(CensusProblem::Busy);
-            }
-        } else {
-            return;
+        match left.min(limit.saturating_sub(lasted)) {
+            0 => return,
+            micros => censuses.wait_while(phase, micros),
         }
     }
 }
 
+/// The walk keeps to its own deadline, and reads graphs that this thread may be about to change.
+/// So once it has begun, this thread waits for its end, even if the process is suspended meanwhile.
 fn take_and_wait(mut order: Order, thread: &Thread, stopped: u64) {
+    let censuses = &order.recorder.censuses;
     (order.paused, order.stopped) = ((gil::this_thread(), thread.label().autograd), stopped);
+    let own = censuses.number();
     order.start();
-    wait(order.recorder, Some(order), stopped);
+    loop {
+        match censuses.phase() {
+            _ if censuses.number() != own => return,
+            (phase @ Phase::AwaitingGil, GIL_WAIT..) => {
+                if censuses.advance(phase, Phase::Abandoned) {
+                    return order.fail(CensusProblem::Busy);
+                }
+            }
+            (phase @ Phase::AwaitingGil, lasted) => censuses.wait_while(phase, GIL_WAIT - lasted),
+            (phase @ Phase::Walking, _) => censuses.wait_while(phase, GIL_WAIT),
+            _ => return,
+        }
+    }
 }
 
 /// The order for a refusal's census, if it is to have one.
@@ -139,7 +150,7 @@ fn take_at_refusal(order: Order, raised: Raised, thread: &Thread) {
     contain(|| {
         // Another thread's census may be in progress, and one that is only due gives way.
         let stopped = now();
-        wait(order.recorder, None, stopped);
+        wait(order.recorder, stopped);
         let in_time = now() < stopped + TURN_WAIT;
         let mut phases = [Phase::Idle, Phase::Peak, Phase::Requested].into_iter();
         match phases.find(|&phase| in_time && censuses.advance(phase, Phase::AwaitingGil)) {
@@ -183,7 +194,7 @@ pub fn at_launch(recorder: &'static Recorder, thread: &Thread) {
     if !gil::is_held() {
         match recorder.censuses.begin_due() {
             Some(trigger) => take_and_wait(Order::new(recorder, trigger), thread, now()),
-            None => wait(recorder, None, now()),
+            None => wait(recorder, now()),
         }
     }
 }

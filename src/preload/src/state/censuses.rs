@@ -53,6 +53,8 @@ struct Peaks {
 #[derive(Default)]
 pub struct Censuses {
     phase: AtomicU32,
+    /// Counts the censuses that have begun.
+    number: AtomicU32,
     /// When the phase began, on the boot clock.
     since: AtomicU64,
     /// The latest refusal got no census, and the trace has said why.
@@ -75,6 +77,10 @@ impl Censuses {
         (phase, sys::now().saturating_sub(self.since.load(SeqCst)))
     }
 
+    pub fn number(&self) -> u32 {
+        self.number.load(SeqCst)
+    }
+
     /// Says whether the phase was `from`.
     pub fn advance(&self, from: Phase, to: Phase) -> bool {
         if self.phase.load(SeqCst) != from as u32 {
@@ -84,6 +90,9 @@ impl Censuses {
         let advanced = self
             .phase
             .compare_exchange(from as u32, to as u32, SeqCst, SeqCst);
+        if advanced.is_ok() && to == Phase::AwaitingGil {
+            self.number.fetch_add(1, SeqCst);
+        }
         sys::wake_all(&self.phase);
         advanced.is_ok()
     }
