@@ -1,7 +1,7 @@
 """Prints the milliseconds that a refusal takes, for the process's first one or for each heap.
 
 trainer    at the end of the forward pass of GPT-2, in a `Trainer`'s third step
-heap N...  with N objects, of which the last leads to a tensor
+heap N...  with N objects, of which the one that a census comes to last leads to a tensor
 """
 
 import gc
@@ -35,7 +35,7 @@ def heaps(counts: list[int]) -> None:
     for number, count in enumerate(counts, 1):
         heap: list[list[object]] = [[] for _ in range(count)]
         # A refusal in the same state as the last would get no census.
-        heap[-1].append(torch.empty(number << 22, device="cuda"))
+        heap[0].append(torch.empty(number << 22, device="cuda"))
         refuse()
         del heap
 

@@ -63,7 +63,7 @@ def test_every_line_matches_the_schema_and_has_no_other_fields(node):
         validator.validate(line)
         assert undocumented(line, events[line["ev"]]) == []
     rare = {"heartbeat", "reparented", "note", "resume", "granted", "census", "fitted"}
-    rare |= {"provisional"}
+    rare |= {"provisional", "exception"}
     assert {line["ev"] for line in node.trace()} >= events.keys() - rare
 
 

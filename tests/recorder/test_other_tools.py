@@ -101,16 +101,28 @@ def test_a_malloc_logger_with_a_descriptor_of_its_own(node, ours):
 
 
 def test_descriptors_replaced_just_after_the_first_context(node):
-    """`dup2` fails with EBUSY onto a number that another thread is in the middle of opening."""
+    """`dup2` fails with EBUSY onto a number that another thread is in the middle of opening.
+
+    This NVML opens files only as it starts. The simulator's would at every survey.
+    """
+    nvml = """
+        #include <fcntl.h>
+        #include <unistd.h>
+        int nvmlInit_v2(void) {
+            for (int i = 0; i < 20000; i++) close(open("/dev/null", O_RDONLY));
+            return close(creat("started", 0600));
+        }
+    """
+    (node.dir / "nvml").mkdir()
+    node.compile(nvml, "-shared", cuda=False).rename(node.dir / "nvml/libnvidia-ml.so.1")
     source = """
         #define _GNU_SOURCE
-        #include <dlfcn.h>
         #include <time.h>
         #include <unistd.h>
         #include "driver.h"
         int main(void) {
             use_device(0);
-            CHECK(!dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_NOLOAD));
+            CHECK(access("started", F_OK));
             while (clock() < CLOCKS_PER_SEC / 5) {
                 for (int file = 3; file < 8; file++) close(file);
                 for (int file = 3; file < 8; file++) CHECK(dup2(0, file) != file);
@@ -118,9 +130,9 @@ def test_descriptors_replaced_just_after_the_first_context(node):
         }
     """
 
-    node.run(node.compile(source))
+    path = f"{node.dir}/nvml:{node.env()['LD_LIBRARY_PATH']}"
 
-    assert node.report()["coverage"]["nvml"]
+    assert node.run(node.compile(source), env={"LD_LIBRARY_PATH": path}).stderr == ""
 
 
 def test_a_string_of_putenvs_that_is_unmapped_later(node):

@@ -90,23 +90,23 @@ def test_a_slow_nvml(node, event, when, seconds):
     assert_bounded(node, event, when, {"LD_LIBRARY_PATH": path}, waits=1)
 
 
-@pytest.mark.parametrize("seconds", [1.2, 12])
-def test_a_slow_census(node, seconds):
-    """Six threads are refused in turn, and two launch. Six censuses in a row would take 7 s."""
+def test_a_slow_census(node):
+    """Six threads are refused at once, and two launch. Each census has more than it can look at."""
     source = f"""
-        import os, sys, time, minicuda as cuda
+        import gc, os, sys, threading, time, minicuda as cuda
         from concurrent.futures import ThreadPoolExecutor
         sys.path.insert(0, "{ROOT}/tests/programs")
         from little_torch import Tensor, refuse
         def timed(number):
             cuda.set_device(0)
-            time.sleep(number / 20)
-            kept.append(Tensor(100))
+            together.wait()
             start = time.monotonic()
+            kept.append(Tensor(100))
             refuse() if number < 6 else cuda.launch(1)
             return time.monotonic() - start
-        kept = []
-        sys.addaudithook(lambda event, _: event == "sys._current_frames" and time.sleep({seconds}))
+        gc.disable()
+        kept, together = [], threading.Barrier(8)
+        heap = [[Tensor(100)], *([[]] for _ in range(2_000_000))]
         print(max(ThreadPoolExecutor(8).map(timed, range(8))))
         os._exit(0)
     """
@@ -114,8 +114,9 @@ def test_a_slow_census(node, seconds):
 
     job = node.run(node.interpreter, "-B", node.script(source), env=preloading(LIBRARY, c10))
 
-    assert 1 < float(job.stdout) < LONGEST_WAIT + 1
-    assert "busy" in {each.get("problem") for each in lines(node.trace(), "census")}
+    assert float(job.stdout) < LONGEST_WAIT + 1
+    outcomes = {(each["problem"], each["complete"]) for each in lines(node.trace(), "census")}
+    assert outcomes == {(None, False), ("busy", False)}
 
 
 def test_the_guards_message_to_a_full_pipe(node):
