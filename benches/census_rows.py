@@ -32,6 +32,7 @@ def pauses(work: Path, *arguments: str | int) -> tuple[list[float], list[bool]]:
 
 
 def census(work: Path, effort: Effort) -> Iterator[Row]:
+    """A refusal at the end of GPT-2's forward pass, or beside a list of many lists."""
     rounds = []
     for _ in range(effort.censuses):
         [trainer], named = pauses(work, "trainer")

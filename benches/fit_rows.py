@@ -31,6 +31,7 @@ def job(*arguments: str | int) -> list[str]:
 
 
 def speed(work: Path, effort: Effort) -> Iterator[Row]:
+    """Whole commands, imports included. RAM is the peak resident size of the largest process."""
     gpt2 = job("gpt2", "AdamW", 8, 0, 100_000, "evaluate")
     runs = [cost(work, *FIT, "--gpu=h100", "--", *gpt2).seconds for _ in range(effort.censuses)]
     yield Row("`gpuwatch fit` on GPT-2, with evaluation", median(runs), "s", target=8)

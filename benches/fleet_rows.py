@@ -30,6 +30,7 @@ def recording(folder: Path, run: str) -> dict[str, str]:
 
 
 def attempts(work: Path, _: Effort) -> Iterator[Row]:
+    """The text report on a C program that is refused again and again, under one `GPUWATCH_RUN`."""
     program, traces = linked_to_null_driver(work, "one_run"), work / "trace"
     report = devenv.RELEASE / "gpuwatch-report"
 
@@ -86,6 +87,7 @@ def exporter_of(traces: Path) -> Iterator[Exporter]:
 
 
 def passing_runs(work: Path, _: Effort) -> Iterator[Row]:
+    """Runs start and end, 50 at a time. Their traces stay in the directory."""
     program, traces = linked_to_null_driver(work, "one_run"), work / "trace"
     megabytes = {}
     with exporter_of(traces) as exporter:
@@ -124,6 +126,7 @@ class Replay:
 
 
 def live_ranks(work: Path, effort: Effort) -> Iterator[Row]:
+    """Generated traces grow in real time, and are scraped about once a second, after a first."""
     traces, length = work / "trace", WARM_SECONDS + effort.export_seconds + 30
     recipe = "--ranks", str(RANKS), "--seconds", str(length)
     devenv.run(devenv.RELEASE / "generate-traces", traces, *recipe)

@@ -32,6 +32,10 @@ def linked_to_null_driver(work: Path, name: str) -> Path:
 
 
 def driver_calls(work: Path, effort: Effort) -> Iterator[Row]:
+    """A C loop calls a driver that does nothing. A cost is its time with a preload, less without.
+
+    The baseline is a preload that writes one ready-made line for each call.
+    """
     writer = compile_c(work, "write_per_event.c", "write.so", "-shared", "-fPIC", "-ldl")
     program = linked_to_null_driver(work, "driver_calls")
 
@@ -70,11 +74,12 @@ def driver_calls(work: Path, effort: Effort) -> Iterator[Row]:
         1.25,
     )
     yield Row("Added with a million live blocks", many, "ns", "with none", few, 2)
-    yield Row("The same, freeing those at random", churn, "ns", "one `write` each", write)
+    yield Row("The same, freeing those at random", churn, "ns", "one `write` each", write, 0.5)
     yield Row("Added to a kernel launch", launch, "ns")
 
 
 def process_start(work: Path, _: Effort) -> Iterator[Row]:
+    """The median time from spawn to exit. A real program starts later, so its ratio is smaller."""
     program = compile_c(work, "process_start.c", "process_start")
     devenv.run("cc", "-shared", "-xc", os.devnull, "-o", work / "empty.so")
     empty, ours = map(float, subprocess.check_output([program, work / "empty.so", LIBRARY]).split())
@@ -158,6 +163,7 @@ def step_rows(name: str, steps: list[list[float]], effort: Effort) -> Iterator[R
 
 
 def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
+    """A two-layer transformer trains with AdamW."""
     empties, steps = [], []
     for group in groups(work, "small", effort.torch_groups):
         steps.append(take_turns(group, "step", 8))
@@ -176,6 +182,7 @@ def hugging_face(work: Path, effort: Effort) -> Iterator[Row]:
 
 
 def trace_size(work: Path, _: Effort) -> Iterator[Row]:
+    """The trace's growth from second 60 to second 120, with the small step run flat out."""
     with torch_process(work, "small", record=True) as process:
 
         def megabytes_after(seconds: float) -> float:

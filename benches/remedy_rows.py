@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,24 @@ import extras
 WORK = Path(__file__).with_name("remedy_work.py")
 JOBS = re.findall(r'^    "([\w-]+)": lambda run', WORK.read_text(), re.MULTILINE)
 CARD_MIB, ROOMY_MIB = 8192, 400_000
+# What `gpuwatch fit --memory 8GiB` takes that card's driver and contexts to hold.
+OVERHEADS = {"RESERVED_MB": 408, "CONTEXT_MB": 137, "CONTEXT_SPREAD_MB": 0, "CONTEXT_GROWTH_MB": 0}
 # Each job's batch is chosen so that its tensors take so many times the card.
 EXCESSES = (1.0, 1.1, 1.4, 2.5)
 # A run's name, its job, its batch and its remedy.
 Run = tuple[str, str, int, dict[str, Any] | None]
 
 
+def environment() -> dict[str, str]:
+    packages = [str(extras.load()[name].install()) for name in ("peft", "diffusers")]
+    return os.environ | {"PYTHONPATH": ":".join(packages), "HF_HUB_OFFLINE": "1"}
+
+
 def run_all(work: Path, mebibytes: int, runs: list[Run], *flags: str) -> dict[str, tuple[int, int]]:
     """The exit status and the peak of each run. One that ended in another error has status 2."""
-    packages = [str(extras.load()[name].install()) for name in ("peft", "diffusers")]
-    env = os.environ | {"GPUSIM_GPUS": "1", "GPUSIM_MEMORY_MB": str(mebibytes)}
-    env |= {"PYTHONPATH": ":".join(packages), "HF_HUB_OFFLINE": "1", "GPUWATCH_DIR": "trace"}
+    card = OVERHEADS | {"GPUS": 1, "MEMORY_MB": mebibytes}
+    env = environment() | {f"GPUSIM_{name}": str(value) for name, value in card.items()}
+    env["GPUWATCH_DIR"] = "trace"
     simulate = [sys.executable, str(devenv.ROOT / "scripts/simulate"), "--no-build", "--torch"]
     command = [*simulate, *flags, "python", str(WORK), *map(json.dumps, runs)]
     with (work / "log").open("a") as log:
@@ -53,9 +61,26 @@ def failing_runs(work: Path) -> list[Run]:
     return runs
 
 
-def remedies_of(work: Path, name: str) -> list[dict[str, Any]]:
-    command = [str(devenv.RELEASE / "gpuwatch-report"), "--format=json", "--run", name, "trace"]
-    return list(json.loads(subprocess.check_output(command, cwd=work))["findings"][0]["remedies"])
+def remedies_of(work: Path, run: Run) -> tuple[bool, list[dict[str, Any]]]:
+    """Those of the report or, where that refers to `gpuwatch fit`, that command's; and which."""
+    command = [str(devenv.RELEASE / "gpuwatch-report"), "--format=json", "--run", run[0], "trace"]
+    report = json.loads(subprocess.check_output(command, cwd=work))
+    is_simulated = report["fit_command"] is not None
+    if is_simulated:
+        job = [str(devenv.venv("torch") / "bin/python"), str(WORK), "--alone", json.dumps(run)]
+        fit = [str(devenv.RELEASE / "gpuwatch"), "fit", f"--memory={CARD_MIB}MiB", "--format=json"]
+        done = subprocess.run(
+            [*fit, "--", *job],
+            cwd=work,
+            env=environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
+        if done.returncode != 1:
+            raise devenv.SetupError(f"fit does not refuse {run[0]}: {done.stdout[-2000:]!r}")
+        report = json.loads(done.stdout)
+    return is_simulated, report["findings"][0]["remedies"]
 
 
 def remedies(work: Path, _: Effort) -> Iterator[Row]:
@@ -63,11 +88,13 @@ def remedies(work: Path, _: Effort) -> Iterator[Row]:
     failed = run_all(work, CARD_MIB, runs, "--record")
     runs = [run for run in runs if failed[run[0]][0] == 1]
     roomy = run_all(work, ROOMY_MIB, runs)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        advice = list(pool.map(lambda run: remedies_of(work, run), runs))
     # The first remedy is the one that a user tries, whatever is said of it.
     tried = {
         f"{name}.{remedy['id']}": (name, job, batch, place, remedy)
-        for name, job, batch, _ in runs
-        for place, remedy in enumerate(remedies_of(work, name))
+        for (name, job, batch, _), (_, remedies) in zip(runs, advice, strict=True)
+        for place, remedy in enumerate(remedies)
         if remedy["enough"] or place == 0
     }
     mended = run_all(work, CARD_MIB, [(key, it[1], it[2], it[4]) for key, it in tried.items()])
@@ -90,4 +117,5 @@ def remedies(work: Path, _: Effort) -> Iterator[Row]:
     yield Row(
         f"{jobs} with none called enough", 100 - 100 * len(covered) / len(runs), "%", target=20
     )
+    yield Row("The same without `fit`", 100 * sum(it[0] for it in advice) / len(runs), "%")
     yield Row(f"{jobs} whose first remedy fails", first_failed, "")

@@ -1,9 +1,11 @@
 """Training jobs that take a remedy as a report gives it. Each argument is a run, in JSON.
 
-Every run is forked from one import, and prints its name, its exit status and its tensors' peak.
+Several runs are forked from one import, and each prints its name, its exit status and its tensors'
+peak. After `--alone`, one run is an ordinary program that imports only what it needs.
 """
 
 import contextlib
+import importlib
 import json
 import logging
 import os
@@ -11,24 +13,9 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import lightning
 import torch
-import torch._dynamo
-import torchvision
-from diffusers import UNet2DModel
-from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
-from transformers import (
-    AutoModelForCausalLM,
-    BertConfig,
-    GPT2Config,
-    LlamaConfig,
-    Trainer,
-    TrainingArguments,
-)
-from transformers import AutoModelForSequenceClassification as Classifier
 
 STEPS, LENGTH = 3, 512
 
@@ -38,6 +25,7 @@ class Run:
         self.name, self.job, self.batch = name, job, batch
         self.id: str = remedy["id"] if remedy else ""
         self.code: str = (remedy and remedy["code"]) or ""
+        self.names: dict[str, Any] = {"torch": torch}
         if remedy and self.id == "smaller-batch":
             self.batch = int(batch / remedy["divide_by"])
 
@@ -49,7 +37,8 @@ class Run:
     def built(self, /, **names: Any) -> None:
         """Runs code that is a whole statement, with the job's own variables."""
         if "..." not in self.code and not self.code.startswith(("with ", "export ")):
-            exec(self.code, {"torch": torch, **names})
+            self.names |= names
+            exec(self.code, self.names)
 
     def within(self) -> Any:
         is_context = self.code.startswith("with ")
@@ -75,14 +64,6 @@ def labels(*shape: int) -> Any:
     return torch.zeros(shape, dtype=torch.long, device="cuda")
 
 
-def in_chunks(head: Any, states: Any, targets: Any) -> Any:
-    def loss(part: Any, wanted: Any) -> Any:
-        return functional.cross_entropy(head(part).float(), wanted)
-
-    parts = zip(states.flatten(0, 1).split(256), targets.flatten().split(256), strict=True)
-    return sum(checkpoint(loss, *part, use_reentrant=False) for part in parts)
-
-
 class Words(nn.Module):
     def __init__(self, words: int, width: int, depth: int) -> None:
         super().__init__()
@@ -91,11 +72,11 @@ class Words(nn.Module):
             nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True) for _ in range(depth)
         )
 
-    def forward(self, tokens: Any, chunks: bool) -> Any:
+    def forward(self, tokens: Any, in_chunks: Any) -> Any:
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x)
-        if chunks:
+        if in_chunks:
             return in_chunks(self.head, x, tokens)
         return functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
 
@@ -103,10 +84,12 @@ class Words(nn.Module):
 def words(run: Run, *sizes: int) -> None:
     with torch.device("cuda"):
         model = Words(*sizes)
-    loop(run, model, lambda: model(labels(run.batch, LENGTH), run.id == "fewer-logits"))
+    loop(run, model, lambda: model(labels(run.batch, LENGTH), run.names.get("loss_in_chunks")))
 
 
 def images(run: Run, name: str) -> None:
+    import torchvision
+
     with torch.device("cuda"):
         model = torchvision.models.get_model(name)
     batch = torch.zeros(run.batch, 3, 224, 224, device="cuda")
@@ -114,37 +97,47 @@ def images(run: Run, name: str) -> None:
 
 
 def diffusion(run: Run, *widths: int) -> None:
+    from diffusers import UNet2DModel
+
     with torch.device("cuda"):
         model = UNet2DModel(block_out_channels=widths, layers_per_block=1)
     noise = torch.zeros(run.batch, 3, 64, 64, device="cuda")
     loop(run, model, lambda: functional.mse_loss(model(noise, 1).sample.float(), noise))
 
 
-class ChunkingTrainer(Trainer):
-    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Any:
-        with self.accelerator.autocast():
-            states = model.get_decoder()(inputs["input_ids"])[0]
-            return in_chunks(model.get_output_embeddings(), states, inputs["labels"])
+def trainer(run: Run, sizes: dict[str, Any], adapters: str = "", bf16: bool = False) -> None:
+    import transformers as hf
 
+    class ChunkingTrainer(hf.Trainer):
+        def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Any:
+            with self.accelerator.autocast():
+                states = model.get_decoder()(inputs["input_ids"])[0]
+                head = model.get_output_embeddings()
+                return run.names["loss_in_chunks"](head, states, inputs["labels"])
 
-def trainer(run: Run, config: Any, adapters: str = "", bf16: bool = False) -> None:
+    config = hf.AutoConfig.for_model(**sizes, use_cache=False)
     is_bert = config.model_type == "bert"
     with torch.device("cuda"):
-        kind = Classifier if is_bert else AutoModelForCausalLM
+        kind = hf.AutoModelForSequenceClassification if is_bert else hf.AutoModelForCausalLM
         model = kind.from_config(config, dtype=getattr(torch, adapters or "float32"))
     if adapters:
+        from peft import LoraConfig, get_peft_model
+
         model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
     run.built(model=model)
     tokens = torch.ones(LENGTH, dtype=torch.long)
     data = [{"input_ids": tokens, "labels": 0 if is_bert else tokens}] * (run.batch * 16)
     settings = {"per_device_train_batch_size": run.batch, "bf16": bf16, "max_steps": STEPS}
     settings |= run.keywords("TrainingArguments")
-    arguments = TrainingArguments("out", save_strategy="no", disable_tqdm=True, **settings)
-    kind = ChunkingTrainer if run.id == "fewer-logits" else Trainer
+    arguments = hf.TrainingArguments("out", save_strategy="no", disable_tqdm=True, **settings)
+    kind = ChunkingTrainer if run.id == "fewer-logits" else hf.Trainer
     kind(model, arguments, train_dataset=data).train()
 
 
 def lit(run: Run, name: str, precision: str) -> None:
+    import lightning
+    import torchvision
+
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -168,9 +161,9 @@ def lit(run: Run, name: str, precision: str) -> None:
     lightning.Trainer(max_steps=STEPS, barebones=True, **options).fit(Module(), loader)
 
 
-def llama(words: int, width: int, depth: int) -> Any:
+def llama(words: int, width: int, depth: int) -> dict[str, Any]:
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": depth}
-    return LlamaConfig(vocab_size=words, num_attention_heads=8, use_cache=False, **sizes)
+    return {"model_type": "llama", "vocab_size": words, "num_attention_heads": 8, **sizes}
 
 
 JOBS: dict[str, Callable[[Run], None]] = {
@@ -179,8 +172,8 @@ JOBS: dict[str, Callable[[Run], None]] = {
     "wide": lambda run: words(run, 8000, 2048, 5),
     "resnet": lambda run: images(run, "resnet18"),
     "vgg": lambda run: images(run, "vgg11"),
-    "trainer-gpt2": lambda run: trainer(run, GPT2Config(n_layer=4, use_cache=False)),
-    "trainer-bert": lambda run: trainer(run, BertConfig(num_hidden_layers=4)),
+    "trainer-gpt2": lambda run: trainer(run, {"model_type": "gpt2", "n_layer": 4}),
+    "trainer-bert": lambda run: trainer(run, {"model_type": "bert", "num_hidden_layers": 4}),
     "trainer-llama": lambda run: trainer(run, llama(32_000, 1024, 4), bf16=True),
     "trainer-many-words": lambda run: trainer(run, llama(128_000, 512, 2), bf16=True),
     "peft-bfloat16": lambda run: trainer(run, llama(32_000, 2048, 4), "bfloat16", bf16=True),
@@ -192,6 +185,13 @@ JOBS: dict[str, Callable[[Run], None]] = {
 }
 
 logging.disable()
+if sys.argv[1] == "--alone":
+    alone = Run(*json.loads(sys.argv[2]))
+    JOBS[alone.job](alone)
+    sys.exit()
+for module in ("torch._dynamo", "torchvision", "lightning", "peft", "transformers.trainer"):
+    importlib.import_module(module)
+importlib.import_module("diffusers.models.unets.unet_2d")
 for argument in sys.argv[1:]:
     if os.fork() == 0:
         run, status = Run(*json.loads(argument)), 0

@@ -36,6 +36,7 @@ def report_on(folder: Path, effort: Effort, *recipe: str) -> Cost:
 
 
 def long_run(work: Path, effort: Effort) -> Iterator[Row]:
+    """The text report on 8 ranks."""
     if not shutil.which("jq"):
         raise devenv.SetupError("jq is the baseline of this row, and is not installed")
     size = effort.trace_megabytes
@@ -48,6 +49,7 @@ def long_run(work: Path, effort: Effort) -> Iterator[Row]:
 
 
 def many_ranks(work: Path, effort: Effort) -> Iterator[Row]:
+    """The text report on 512 nodes: 2.2 GB in all, with about 320 call sites for each rank."""
     few = report_on(work / "few", effort, "--ranks", "400", "--resume", "gpu", "--stray", "301")
     many = report_on(work / "many", effort, "--ranks", "4096", "--resume", "gpu", "--stray", "2741")
     yield Row("Report on 4,096 ranks", many.seconds, "s", target=10)

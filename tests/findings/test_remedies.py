@@ -62,11 +62,11 @@ def applied(given, remedy):
             return given | {"within": code.removeprefix("with ").removesuffix(":")}
         case "fused-optimizer" | "smaller-optimizer":
             return given | {"optimizer": code.removeprefix("torch.optim.")}
-        case "fewer-logits":
+        case "fewer-logits" if not code:
             return given | {
                 "chunk": int(re.search(r"(\d+) (positions )?at a time", remedy["text"])[1])
             }
-        case "checkpointing" | "less-precision":
+        case "checkpointing" | "less-precision" | "fewer-logits":
             return given | {"before": code}
     raise AssertionError(remedy)
 

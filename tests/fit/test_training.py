@@ -139,3 +139,31 @@ def test_a_report_whose_remedy_is_uncertain_ends_with_the_line_that_settles_it(n
     line = f"gpuwatch fit --memory 1GiB -- {torch_python()} {JOB} plain 64"
     assert node.report()["fit_command"] == line
     assert node.report_text().rstrip().endswith(line)
+
+
+def test_a_job_that_dies_in_its_first_pass_gets_a_batch_that_is_enough(node):
+    report = fit(node, "--memory", "2GiB", *plain(512, 1, 3), status=DOES_NOT_FIT)
+
+    remedy = report["findings"][0]["remedies"][0]
+    assert (remedy["id"], remedy["enough"], remedy["at_least"]) == ("smaller-batch", True, False)
+    # docs/fit.md has the nearest card's overheads.
+    node.configure(gpus=1, memory_mb=2048, reserved_mb=408, context_mb=137, context_spread_mb=0)
+    batch = int(512 / remedy["divide_by"])
+    node.python(JOB, "plain", batch, 1, 3, record=False)
+    node.python(JOB, "plain", 2 * batch, 1, 3, record=False, status=1)
+
+
+def test_no_remedy_is_enough_while_another_phase_is_too_large_as_well(node):
+    script = node.script("""
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))).cuda()
+        for _ in range(3):
+            model(torch.ones(1 << 20, 512, device="cuda")).sum().backward()
+        for _ in range(3):
+            with torch.no_grad():
+                model(torch.ones(1 << 20, 512, device="cuda"))
+        """)
+    report = fit(node, "--memory", "4GiB", "--", torch_python(), script, status=DOES_NOT_FIT)
+
+    remedies = report["findings"][0]["remedies"]
+    assert [it["enough"] for it in remedies if it["id"] == "smaller-batch"] == [None]

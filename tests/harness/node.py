@@ -21,7 +21,7 @@ LIBRARY = devenv.RELEASE / "libgpuwatch.so"
 REPORT = devenv.RELEASE / "gpuwatch-report"
 GPUWATCH = devenv.RELEASE / "gpuwatch"
 
-# Each is the variable GPUSIM_<NAME> of docs/simulator.md.
+# Each is the variable GPUSIM_<NAME> of cuda-stubs/core/src/config.rs.
 SETTINGS = {
     "gpus", "memory_mb", "seed", "mig", "cap_mb", "graphics_mb", "driver_version", "log",
     "context_mb", "context_spread_mb", "context_growth_mb", "private_primary",

@@ -7,7 +7,6 @@ import torch
 from forked import run_each
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 MiB = 1 << 20
 
@@ -45,14 +44,9 @@ def tokens(batch, length=256):
     return torch.zeros(batch, length, dtype=torch.long).cuda()
 
 
-def loss_of(model, inputs, chunk=0):
-    def part(states, labels):
-        return functional.cross_entropy(model.head(states), labels)
-
-    if chunk:
-        states = model(inputs, head=False).flatten(0, 1).split(chunk)
-        pairs = zip(states, inputs.flatten().split(chunk))
-        return sum(checkpoint(part, *pair, use_reentrant=False) for pair in pairs)
+def loss_of(model, inputs, in_chunks=None):
+    if in_chunks:
+        return in_chunks(model.head, model(inputs, head=False), inputs)
     return functional.cross_entropy(model(inputs).flatten(0, 1), inputs.flatten())
 
 
@@ -65,7 +59,6 @@ def train(
     within="",
     before="",
     allocator="",
-    chunk=0,
 ):
     """The last of four inputs is `long`. The arguments after it are code, as a remedy gives it."""
     torch._C._accelerator_setAllocatorSettings(allocator)
@@ -76,7 +69,7 @@ def train(
     for step in range(4):
         inputs = tokens(batch, long if step == 3 else 256)
         with eval(within or "torch.enable_grad()", names):
-            loss = loss_of(model, inputs, chunk)
+            loss = loss_of(model, inputs, names.get("loss_in_chunks"))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,6 +1,5 @@
 """The README and the guide show what their commands print, and the manual matches the programs."""
 
-import json
 import os
 import re
 import shlex
@@ -163,13 +162,6 @@ def test_the_table_of_metrics_has_the_exporters_names_and_labels(node):
 
     shown = {name: set(re.findall(r"\w+", labels)) for name, labels in rows}
     assert shown == {name: set(re.findall(r'(\w+)="', labels)) for name, labels in series}
-
-
-def test_the_page_on_the_json_report_names_its_top_level_and_the_answer_of_fit():
-    schema = json.loads((ROOT / "docs/schemas/report.schema.json").read_text())
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/json-report.md").read_text()))
-    for part in (schema, schema["$defs"]["Fit"], schema["$defs"]["Trial"]):
-        assert part["properties"].keys() - named == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -1,4 +1,33 @@
 //! The simulated machine, as the `GPUSIM_*` variables describe it.
+//!
+//! `docs/simulator.md` has those that shape a card. These others are for tests:
+//!
+//! | After `GPUSIM_` | Meaning | Default |
+//! |---|---|---|
+//! | `SEED` | Makes UUIDs and context costs differ between machines | 0 |
+//! | `MIG` | MIG slices on each card. There are 32 GPUs at most, with them | none |
+//! | `CONTEXT_SPREAD_MB`, `CONTEXT_GROWTH_MB` | The most that a context costs beyond `CONTEXT_MB`, and what launches 1, 10 and 100 add | 64, 48 |
+//! | `TOTAL_HAS_RESERVED` | `1`: CUDA's size of a GPU includes `RESERVED_MB`, as NVML's does | 0 |
+//! | `MODULE_MB` | What a module's code, or an instantiated graph, takes | 0 |
+//! | `REFUSE` | Driver calls, with commas, that always fail for lack of memory | none |
+//! | `CAP_MB` | Refuses this process past this much on a GPU, contexts included | none |
+//! | `OVERCOMMIT` | `1`: requests are granted though the GPU is full | 0 |
+//! | `INTEGRATED` | `1`: the GPUs say that they share the host's memory | 0 |
+//! | `MPS` | `1`: processes are clients of MPS, and in NVML's list of those alone | 0 |
+//! | `GRAPHICS_MB` | Memory that only NVML sees, taken with the first context on a GPU | 0 |
+//! | `MULTICAST` | `1`: the GPUs support multicast, and NCCL uses it | 0 |
+//! | `IMPORT_NAMES` | The GPU that an imported handle names: `exporter`, `importer` or `nothing` | `exporter` |
+//! | `MULTICAST_NAMES` | The same for a multicast handle: `nothing` or `importer` | `nothing` |
+//! | `NCCL_CHANNELS` | A communicator's channels | 24 |
+//! | `NCCL_SET_UP_THREAD` | `1`: set-up runs on a thread of its own, as before NCCL 2.28 | 0 |
+//! | `NVML` | `broken`: `nvmlInit` fails. In tests, `absent` removes the library | |
+//! | `NVML_LISTS` | `all` processes; all with `zero-bytes`; or those of the caller's `container` | `all` |
+//! | `CONTAINER` | Numbers the container that this process is in | 0 |
+//! | `NVML_PID_SHIFT` | Added to NVML's pids, as from another PID namespace | 0 |
+//! | `NVML_V3_BYTES` | The size of a `_v3` process record, 24 or 32 | 24 |
+//! | `PRIVATE_PRIMARY` | `1`: the runtime opens primary contexts without the public call | 0 |
+//! | `DRIVER_VERSION` | The CUDA version that the driver claims | 13050 |
+//! | `HOSTNAME` | The host's name, where `cuda-stubs/hostname.c` is preloaded | |
 
 use crate::MIB;
 use crate::books::MAX_GPUS;

@@ -2,7 +2,8 @@
 //! attention. It computes nothing: an operation asks its caller for a workspace, and is one launch
 //! through the simulated runtime, which must be loaded too.
 //!
-//! The workspaces' sizes follow the tensors' as real ones do, but are not NVIDIA's.
+//! The workspaces' sizes follow the tensors' as real ones do, but are not NVIDIA's. A convolution
+//! has three engines with different ones, for `cudnn.benchmark` to try. A handle holds 2 MiB.
 
 #![allow(non_snake_case)]
 

@@ -2,6 +2,15 @@
 //!
 //! It declares the CUDA ABI for itself, so that a wrong signature in the recorder cannot agree
 //! with itself here. Handles and device pointers are plain integers.
+//!
+//! - Programs find it by linking, `dlsym` or `cuGetProcAddress`, with its versions and statuses.
+//! - Memory is address space, shared by a machine's processes and given back when one dies. A freed
+//!   address is reused at once. An import gets addresses, not contents.
+//! - Contexts are primary, created or green.
+//! - Pools take memory in steps of 32 MiB, and give it back at a trim or a synchronisation. Pool and
+//!   virtual memory on the host counts as pinned.
+//! - `CUDA_VISIBLE_DEVICES` is read once, and calls fail in a child forked after `cuInit`.
+//! - Modules and libraries load. Streams capture graphs, and a graph's launch runs nothing.
 
 #![allow(non_snake_case)]
 

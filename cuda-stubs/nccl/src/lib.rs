@@ -2,7 +2,13 @@
 //! as lazily, through the simulated runtime, which must be loaded too.
 //!
 //! Ranks talk over local sockets, so simulated nodes must share one real machine. Payloads of up
-//! to 1 MiB really move. Unlike a real one, a collective is finished when its call returns.
+//! to 1 MiB really move. Unlike a real one, a collective is finished when its call returns, so
+//! a rank that hangs stands in that call. It fails 30 s after a peer has died.
+//!
+//! A communicator has a proxy thread and a socket thread. It connects for its first ring, tree and
+//! multicast collective, and for each peer that it sends to. Each connection takes 12 MiB a channel,
+//! and imports its neighbours' buffers. A refusal is NCCL's own error, and so are two ranks on one
+//! GPU. `settings` has the variables that it reads.
 
 #![allow(non_snake_case)]
 

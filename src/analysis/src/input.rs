@@ -1,6 +1,6 @@
 //! What the analysis is given besides records: the facts that only the reading machine has.
 
-use crate::Trace;
+use crate::{Rehearsal, Trace};
 
 /// One process's trace, and what the reader saw of the process and its file.
 #[derive(Clone, Copy)]
@@ -37,6 +37,11 @@ pub trait Surroundings {
     /// Whether host names, user names, directories, arguments and source text are left out.
     fn redacts(&self) -> bool {
         false
+    }
+
+    /// For traces from a larger card than the one that remedies are for.
+    fn rehearsal(&self) -> Option<&Rehearsal> {
+        None
     }
 }
 

@@ -60,6 +60,7 @@ mod input;
 mod job;
 mod memory;
 mod model;
+mod rehearsal;
 mod remedies;
 mod report;
 mod stack;
@@ -78,6 +79,7 @@ pub use memory::census::{Census, ModuleUse, NamedHolder, Request, Roles, TensorG
 pub use memory::fits::{fits, margin};
 pub use memory::holders::Holder;
 pub use model::*;
+pub use rehearsal::{Peaks, Rehearsal};
 pub use remedies::Remedy;
 pub use report::*;
 pub use stack::{Frame, Site, Stack};

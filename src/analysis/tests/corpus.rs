@@ -111,6 +111,9 @@ impl Recorded {
     }
 }
 
+/// The characters in two lines of 100 columns, less an indent and what wrapping leaves unused.
+const TWO_LINES: usize = 188;
+
 fn problems(report: &Report) -> Vec<String> {
     let loud = report
         .findings
@@ -204,6 +207,12 @@ fn faults(report: &Report, answer: &Answer) -> Vec<String> {
     let everything = serde_json::to_string(&(&report.findings, &report.censuses)).unwrap();
     let said = answer.never.iter().filter(|it| everything.contains(*it));
     faults.extend(said.map(|phrase| format!("it says {phrase:?}")));
+    let headlines = report.groups.iter().map(|group| {
+        let lead = report.lead(group);
+        format!("{}[{}]: {}", lead.severity, lead.id, group.summary)
+    });
+    let long = headlines.filter(|it| it.chars().count() > TWO_LINES);
+    faults.extend(long.map(|it| format!("a headline is over two lines: {it}")));
     faults
 }
 

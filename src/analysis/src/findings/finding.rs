@@ -13,7 +13,7 @@ use crate::remedies::{Advice, Remedy};
 use crate::{Ledger, NamedHolder, Request, Severity, Site, Stack, TensorGroup};
 
 output! {
-    /// One mistake on one GPU.
+    /// One mistake on one GPU. If attempts repeat it, it is listed once, with `evidence.attempts`.
     pub struct Finding {
         /// The kind of finding.
         pub id: FindingId,
@@ -23,7 +23,7 @@ output! {
         pub severity: Severity,
         /// The UUID of the GPU that it hits.
         pub gpu: Option<String>,
-        /// The ranks at fault, or those that were refused, ascending. A helper stands for its rank.
+        /// The ranks that are at fault, refused or missing, ascending. A helper stands for its rank.
         pub ranks: Vec<u32>,
         /// Their process ids, ascending.
         pub pids: Vec<u32>,

@@ -105,6 +105,15 @@ pub(crate) const CHECKPOINT_BLOCKS: &str = "from functools import partial\n\
     from torch.utils.checkpoint import checkpoint\nfor block in {}:\n    \
     block.forward = partial(checkpoint, block.forward, use_reentrant=False)";
 
+/// The mean cross entropy, with `{}` positions' logits alive at a time. PyTorch ignores a target of -100.
+pub(crate) const LOSS_IN_CHUNKS: &str = r#"def loss_in_chunks(head, states, targets):
+    from torch.nn.functional import cross_entropy
+    from torch.utils.checkpoint import checkpoint
+    loss = lambda x, y: cross_entropy(head(x).float(), y, reduction="sum")
+    chunks = zip(states.flatten(0, -2).split({}), targets.flatten().split({}))
+    total = sum(checkpoint(loss, x, y, use_reentrant=False) for x, y in chunks)
+    return total / (targets != -100).sum()"#;
+
 /// The first compute capability with bfloat16: Ampere's.
 pub(crate) const FIRST_WITH_BFLOAT16: u32 = 80;
 

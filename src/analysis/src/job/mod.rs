@@ -56,7 +56,7 @@ pub(crate) struct Job<'a> {
     pub place_of_gpu: HashMap<GpuId, usize>,
     /// When each attempt began and ended on each machine.
     spans: HashMap<(usize, usize), (u64, u64)>,
-    surroundings: &'a dyn Surroundings,
+    pub surroundings: &'a dyn Surroundings,
     sources: RefCell<HashMap<SourceKey<'a>, Option<SourceLine>>>,
 }
 

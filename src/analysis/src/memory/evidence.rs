@@ -128,6 +128,10 @@ impl<'a> Evidence<'a> {
                 grows: growing.gained() >= LEAST_GAIN,
                 ..need
             });
+        let need = match scope.surroundings.rehearsal().zip(step.size) {
+            Some((rehearsal, size)) => need.map(|need| need.after(rehearsal, trace, size)),
+            None => need,
+        };
         let forward = census.and_then(|census| census.forward.as_ref());
         let stack = trace.stack(record.site);
         let predicts = stack.is_some_and(|stack| predicts_with_gradients(stack, forward))

@@ -3,7 +3,7 @@
 //! A step has three high points: the start of its backward pass, with all activations; the end,
 //! with all gradients; and the optimizer's temporaries.
 
-use gpuwatch_trace::{CensusOptimizer, Stage};
+use gpuwatch_trace::{CensusOptimizer, Stage, StepSize};
 
 use super::breakdown::Breakdown;
 use super::census::{TensorGroup, TensorKind};
@@ -12,7 +12,7 @@ use super::step::{Phase, Step};
 use crate::fold::Refused;
 use crate::frameworks::Sign;
 use crate::frameworks::training::state_copies;
-use crate::{Census, Trace};
+use crate::{Census, Rehearsal, Trace};
 
 /// How many times what it has taken a pass is taken to need, where nothing says how far it is.
 const UNKNOWN_PROGRESS: f64 = 2.5;
@@ -172,6 +172,23 @@ impl Need {
             casts: (census.map_or(0, |it| it.cast_bytes) as f64 / size.forward.max(1) as f64)
                 .min(1.0),
         })
+    }
+
+    /// For the card in question, once the job has been run to its end.
+    pub fn after(self, rehearsal: &Rehearsal, trace: &Trace, size: &StepSize) -> Self {
+        let (room, peaks) = (self.room.saturating_sub(rehearsal.lent), &rehearsal.peaks);
+        let scaled = match self.whole {
+            true => self.scaled,
+            false => peaks.highest.saturating_sub(self.fixed),
+        };
+        Self {
+            room,
+            scaled: scaled.max(self.scaled_seen),
+            whole: true,
+            // A change to this step may do nothing for another that is too large as well.
+            grows: self.grows || peaks.beside(trace, size) > room,
+            ..self
+        }
     }
 
     fn peak_with(&self, scaled: u64) -> u64 {

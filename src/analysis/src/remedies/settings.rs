@@ -10,7 +10,7 @@ use crate::Census;
 use crate::frameworks::Sign;
 use crate::frameworks::libraries::NCCL;
 use crate::frameworks::training::{
-    CHECKPOINT_BLOCKS, FIRST_WITH_BFLOAT16, LIGHTNING_MODULE, Settings,
+    CHECKPOINT_BLOCKS, FIRST_WITH_BFLOAT16, LIGHTNING_MODULE, LOSS_IN_CHUNKS, Settings,
 };
 use crate::memory::evidence::Evidence;
 use crate::memory::need::Need;
@@ -123,16 +123,15 @@ impl Change<'_> {
 type Words = (String, Option<String>);
 
 fn fewer_logits(evidence: &Evidence, chunk: u64) -> Words {
-    let text = match evidence.has_gradients() {
-        true => format!(
-            "run the last layer and the loss on {chunk} positions at a time, each chunk under \
-             torch.utils.checkpoint"
-        ),
-        false => format!(
-            "run the last layer only on the positions that are used, or on {chunk} at a time"
-        ),
-    };
-    (text, None)
+    if !evidence.has_gradients() {
+        let text = "run the last layer only on the positions that are used";
+        return (format!("{text}, or on {chunk} at a time"), None);
+    }
+    let text = format!(
+        "run the last layer and the loss on {chunk} positions at a time; for cross entropy, call \
+         this with that layer, its input and each position's target"
+    );
+    (text, Some(LOSS_IN_CHUNKS.replace("{}", &chunk.to_string())))
 }
 
 fn fused_attention(evidence: &Evidence) -> Words {

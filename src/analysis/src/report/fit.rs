@@ -30,7 +30,7 @@ output! {
         pub full_after_steps: Option<u64>,
         /// With `--search`: the largest value that fits. The figures are its own.
         pub largest: Option<u64>,
-        /// Each run of the job, in order.
+        /// Each run that the verdict rests on, in order.
         pub trials: Vec<Trial>,
         /// The simulator's median and worst error against runs on a real card, as fractions.
         pub error: [f64; 2],

@@ -60,7 +60,8 @@ output! {
         /// Whether the job fits a card; only from `gpuwatch fit`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub fit: Option<Fit>,
-        /// Where the traces cannot tell whether a remedy is enough: the command that would.
+        /// Where the traces cannot tell whether a remedy is enough: the command that would. It says
+        /// `COMMAND` where the job's own cannot be rebuilt.
         pub fit_command: Option<String>,
         /// The findings as they are said to people: one for each mistake, the most severe first.
         #[serde(skip)]

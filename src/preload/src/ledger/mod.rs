@@ -38,7 +38,7 @@ pub enum Space {
 pub type ContextId = std::num::NonZeroU32;
 pub type RowId = u32;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Block {
     pub bytes: u64,
     pub row: RowId,

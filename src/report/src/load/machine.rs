@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use gpuwatch_analysis::{SourceLine, Surroundings, words};
+use gpuwatch_analysis::{Rehearsal, SourceLine, Surroundings, words};
 use gpuwatch_trace::Process;
 use gpuwatch_trace::variables::GPUWATCH_RUN;
 use rustix::process::{Pid, test_kill_process};
@@ -20,6 +20,7 @@ pub(super) struct Machine {
     /// The PID namespace, if it is the one that `/proc` shows.
     pid_ns: Option<u64>,
     pub redacts: bool,
+    pub rehearsal: Option<Rehearsal>,
 }
 
 fn unix_us(time: SystemTime) -> u64 {
@@ -33,6 +34,7 @@ impl Machine {
             .is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
         Self {
             redacts: false,
+            rehearsal: None,
             boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id")
                 .ok()
                 .map(|id| id.trim().to_owned()),
@@ -112,6 +114,10 @@ impl Machine {
 impl Surroundings for Machine {
     fn now_unix_us(&self) -> u64 {
         unix_us(SystemTime::now())
+    }
+
+    fn rehearsal(&self) -> Option<&Rehearsal> {
+        self.rehearsal.as_ref()
     }
 
     fn redacts(&self) -> bool {

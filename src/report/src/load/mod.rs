@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpuwatch_analysis::words::{count, grouped, some_of};
-use gpuwatch_analysis::{End, Input, Observed, Report, Run, Shared};
+use gpuwatch_analysis::{End, Input, Observed, Peaks, Rehearsal, Report, Run, Shared};
 
 use crate::Failure;
 use file::{Contents, Part};
@@ -204,6 +204,14 @@ impl Traces {
     /// Whether runs and reports leave out what names a machine, a person or their files.
     pub fn set_redacted(&mut self, redacted: bool) {
         self.machine.redacts = redacted;
+    }
+
+    pub fn set_rehearsal(&mut self, rehearsal: Option<Rehearsal>) {
+        self.machine.rehearsal = rehearsal;
+    }
+
+    pub fn peaks(&self) -> Peaks {
+        Peaks::of(self.inputs().iter().map(|input| input.trace))
     }
 
     /// The runs, the newest first.

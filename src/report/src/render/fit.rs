@@ -5,8 +5,8 @@ use gpuwatch_analysis::{Fit, Trial};
 
 use super::table::{Table, figures, text};
 
-pub const TRY_IT: &str =
-    "The traces cannot tell whether that fix is enough. Once it is made, this can, without a GPU:";
+pub const TRY_IT: &str = "The traces cannot tell which fix is enough. This simulates the whole job, \
+    without a GPU, and weighs each:";
 
 pub fn verdict(fit: &Fit) -> &'static str {
     match fit.fits {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use gpuwatch_analysis::words::{count, duration};
-use gpuwatch_analysis::{Finding, FindingId, Report, Severity};
+use gpuwatch_analysis::{Finding, FindingId, Peaks, Rehearsal, Report, Severity};
 use gpuwatch_trace::{settings, variables};
 
 use super::input::Input;
@@ -45,6 +45,7 @@ pub struct Ran {
     pub notes: Notes,
     /// `None` if it was refused, or used no GPU.
     pub need: Option<Need>,
+    pub peaks: Peaks,
     pub report: Report,
     pub books: Books,
     pub not_simulated: Vec<String>,
@@ -64,6 +65,7 @@ pub struct Runner<'a> {
     sandbox: Sandbox,
     library_loops: Vec<String>,
     is_careful: bool,
+    rehearsal: Option<Rehearsal>,
 }
 
 /// The error for lack of GPU memory that the job did not get past.
@@ -147,6 +149,7 @@ impl<'a> Runner<'a> {
             sandbox: Sandbox::choose(arguments),
             library_loops: Vec::new(),
             is_careful: false,
+            rehearsal: None,
         })
     }
 
@@ -254,10 +257,12 @@ impl<'a> Runner<'a> {
         let shared = results.path().join("shared");
         let (state, notes) = (shared.join("gpus"), shared.join("notes"));
         let with_value = value.map_or(String::new(), |value| format!(" with {value}"));
-        let label = format!(
-            "simulating the job{with_value}{}",
-            if unlimited { ", without a limit" } else { "" }
-        );
+        let how = match (unlimited, &self.rehearsal) {
+            (true, _) => ", without a limit",
+            (_, Some(_)) => ", up to its peak",
+            _ => "",
+        };
+        let label = format!("simulating the job{with_value}{how}");
         let command = self.command(
             results.path(),
             self.arguments.command_with(value),
@@ -280,6 +285,7 @@ impl<'a> Runner<'a> {
 
         let mut traces = Traces::new(vec![shared.join("trace")]);
         traces.set_redacted(self.arguments.redact);
+        traces.set_rehearsal(self.rehearsal.clone());
         let mut report = traces
             .refresh(false)
             .and_then(|()| traces.report(None))
@@ -301,12 +307,23 @@ impl<'a> Runner<'a> {
             ending,
             notes,
             need: need.flatten(),
+            peaks: traces.peaks(),
             report,
             books,
             not_simulated: simulator::notes(&state, "not-simulated"),
             hidden: hidden.lines().map(str::to_owned).collect(),
             output,
         }))
+    }
+
+    /// Runs the job on a larger card, and weighs its remedies for the usual one.
+    pub fn rehearse(&mut self, rehearsal: Rehearsal) -> Result<Ran, Failure> {
+        let usual = self.simulator.machine;
+        self.simulator.machine = usual.larger_by(rehearsal.lent);
+        self.rehearsal = Some(rehearsal);
+        let ran = self.run(None, false);
+        (self.simulator.machine, self.rehearsal) = (usual, None);
+        ran
     }
 
     /// With `unlimited`, requests are granted though the GPU is full.

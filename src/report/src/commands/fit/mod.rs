@@ -6,6 +6,7 @@ mod job;
 mod need;
 mod notes;
 mod options;
+mod remedies;
 pub mod sandbox;
 mod search;
 mod simulator;
@@ -103,6 +104,12 @@ impl Trials<'_> {
             }
             _ => decisive,
         };
+        if let Some(rehearsal) =
+            remedies::rehearsal(&self.all[decisive], &self.all[whole], self.capacity())
+        {
+            let ran = self.runner.rehearse(rehearsal)?;
+            remedies::adopt(&mut self.all[decisive].ran.report, &ran.report);
+        }
         let (all, machine) = (&self.all, &self.runner.simulator.machine);
         let fit = verdict::answer(&all[decisive], &all[whole], all, machine, arguments);
         Ok(Report {

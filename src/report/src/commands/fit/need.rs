@@ -19,6 +19,8 @@ pub struct Need {
     /// What PyTorch's allocator had of that, and the rest.
     pub reserved: Option<u64>,
     pub overhead: u64,
+    /// The peak of PyTorch's blocks alone.
+    pub tensor_bytes: u64,
 }
 
 /// The logs in the simulator's state, each with the GPU that it is of.
@@ -62,6 +64,7 @@ impl Need {
                     peak_bytes,
                     reserved,
                     overhead,
+                    tensor_bytes: tensors,
                 }
             });
         each.rev().max_by_key(|need| need.bytes)

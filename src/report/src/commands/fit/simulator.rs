@@ -70,6 +70,11 @@ impl Machine {
         self.card.total << 20
     }
 
+    pub fn larger_by(mut self, bytes: u64) -> Self {
+        self.card.total += bytes >> 20;
+        self
+    }
+
     pub fn reserved(&self) -> u64 {
         self.card.reserved << 20
     }

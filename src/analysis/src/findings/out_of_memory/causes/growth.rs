@@ -66,10 +66,7 @@ pub(super) fn explain(scope: Scope, evidence: &Evidence, share: u64) -> Explanat
         _ => format!("{share} had piled up{over}{rate}"),
     };
     if evidence.is_capped {
-        headline += &format!(
-            ", and filled the process's limit at {}",
-            bytes(evidence.own)
-        );
+        headline += &format!(", up to its limit of {}", bytes(evidence.own));
     }
     let advice = lead.map(|lead| advice(lead, keeper, true));
     let (stack, text) = (

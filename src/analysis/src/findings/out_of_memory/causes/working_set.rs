@@ -38,15 +38,13 @@ fn headline(evidence: &Evidence) -> String {
         });
         return format!("{what} not fit, as {group} {take} {size} of the GPU's {total}");
     }
-    let roles = evidence
+    let mut roles = evidence
         .census()
         .into_iter()
         .flat_map(|it| it.roles.largest());
-    let roles = roles.filter(|role| role.0 != "other" && role.1 >= evidence.own / 10);
-    let roles = Vec::from_iter(roles.map(|(name, size)| format!("{} of {name}", bytes(size))));
-    match roles.is_empty() {
-        true => plain,
-        false => format!("{plain} ({})", roles.join(", ")),
+    match roles.find(|role| role.0 != "other" && role.1 >= evidence.own / 10) {
+        Some((role, size)) => format!("{plain}, {} of it {role}", bytes(size)),
+        None => plain,
     }
 }
 
