@@ -17,6 +17,7 @@ from harness import Node  # noqa: E402
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--quick", action="store_true", help="leave out the PyTorch scenarios")
+    parser.addoption("--thorough", action="store_true", help="add older versions and slow variants")
 
 
 def pytest_sessionstart() -> None:
@@ -29,10 +30,11 @@ def pytest_sessionstart() -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.getoption("--quick"):
-        for item in items:
-            if item.get_closest_marker("torch"):
-                item.add_marker(pytest.mark.skip("--quick leaves out the PyTorch scenarios"))
+    for item in items:
+        if item.get_closest_marker("torch") and config.getoption("--quick"):
+            item.add_marker(pytest.mark.skip("--quick leaves out the PyTorch scenarios"))
+        elif item.get_closest_marker("thorough") and not config.getoption("--thorough"):
+            item.add_marker(pytest.mark.skip("older versions and slow variants need --thorough"))
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

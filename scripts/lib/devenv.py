@@ -111,7 +111,8 @@ def has_venv(name: str) -> bool:
 
 
 def pip_install(python: Path, *arguments: str | Path) -> None:
-    options = ["--quiet", "--disable-pip-version-check", "--no-cache-dir"]
+    # Most modules are never imported, and Python compiles the others when they are.
+    options = ["--quiet", "--disable-pip-version-check", "--no-cache-dir", "--no-compile"]
     command = (python, "-m", "pip", "install", *options, *arguments)
     # pip gives up on a download that breaks in the middle.
     for _ in range(DOWNLOAD_TRIES - 1):

@@ -1,7 +1,7 @@
 """What some tests need beyond Rust, a C compiler and Python. The list is extras.toml.
 
 extras.py NAME...   install these, and print their paths
-extras.py --all     install every one
+extras.py --all     install every one but those that are for `scripts/test --thorough`
 """
 
 import os
@@ -25,6 +25,7 @@ class Extra:
     path: str = ""
     program: str = ""
     library: str = ""
+    thorough: bool = False
 
     @property
     def folder(self) -> Path:
@@ -98,7 +99,7 @@ def load() -> dict[str, Extra]:
 def main(names: list[str]) -> int:
     known = load()
     if names == ["--all"]:
-        names = list(known)
+        names = [name for name, extra in known.items() if not extra.thorough]
     if not names or not known.keys() >= set(names):
         devenv.say(f"{__doc__}\nNames: {' '.join(known)}")
         return 2

@@ -17,6 +17,7 @@ LOAD = 'torch.load("optimizer.pt")'
 STEP = "    train(DistributedDataParallel"
 
 
+@pytest.mark.thorough
 def test_top_shows_the_stray_and_run_ends_with_the_verdict(node):
     example = Example(NAME)
     # The copy waits for a file, so that the job is surely running while `top` is looked at.
@@ -37,6 +38,7 @@ def test_top_shows_the_stray_and_run_ends_with_the_verdict(node):
         checkpoint.unlink()
 
 
+@pytest.mark.thorough
 def test_the_guard_stops_at_the_load(node):
     example = Example(NAME)
     command = example.command(example.configure(node))

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import line_of
+from harness import line_of, thorough
 
-two_and_four = pytest.mark.parametrize("ranks", [2, 4])
+two_and_four = pytest.mark.parametrize("ranks", [2, thorough(4)])
 
 
 def place(site):

@@ -4,6 +4,7 @@ import difflib
 
 import pytest
 
+from harness import thorough
 from harness.examples import FOLDER, MANIFEST
 
 
@@ -24,7 +25,7 @@ def test_every_example_is_listed_and_its_twin_differs_only_by_a_few_lines():
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["loss-keeps-graph", "no-set-device"])
+@pytest.mark.parametrize("name", ["loss-keeps-graph", thorough("no-set-device")])
 def test_the_fixed_program_finishes_with_no_warning(case, name):
     """The corpus has every twin's trace."""
     fixed = case(name, fixed=True)

@@ -27,7 +27,9 @@ OTHERS = {
 
 
 def first_setting(finding):
-    return next(remedy["code"] for remedy in finding["remedies"] if remedy["code"])
+    return next(
+        remedy["code"] for remedy in finding["remedies"] if "(..., " in (remedy["code"] or "")
+    )
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ Where the cause is not in today's PyTorch, a few lines in `site-packages` stand 
 
 import pytest
 
-from harness import line_of
+from harness import line_of, thorough
 from harness.ledger import rows
 
 from .support import place
@@ -55,6 +55,7 @@ def test_only_the_optimizers_load_lacks_map_location_and_gpu_0_runs_out(case):
 
 
 @pytest.mark.torch
+@pytest.mark.thorough
 def test_spawned_ranks_whose_map_location_misses_the_device(case):
     ranks = 3
     bug, guests = case("map-location-misses-device", ranks=ranks), [0, *range(2, ranks)]
@@ -75,7 +76,7 @@ def test_spawned_ranks_whose_map_location_misses_the_device(case):
     [
         ("constant-on-gpu-at-import", "import-time", 'to("cuda")', "preprocess.py"),
         # empty_cache() comes first, but in this PyTorch it opens no context.
-        ("call-before-set-device", "default-device", "mem_get_info", None),
+        thorough("call-before-set-device", "default-device", "mem_get_info", None),
         ("no-set-device", "default-device", ".cuda()", None),
     ],
 )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import devenv
-from harness import RELEASE, need, torch_python
+from harness import RELEASE, need, thorough, torch_python
 from shipping import archives
 
 from .support import FITS, PROGRAMS, fit
@@ -58,7 +58,7 @@ CUDA_12 = ["torch-2.6", "transformers-4.51"]
 # test_whole_job.py has the frameworks under the pinned PyTorch.
 @pytest.mark.parametrize(
     ("job", "extras"),
-    [("fsdp2", []), ("fsdp2", CUDA_12), ("trainer", CUDA_12)],
+    [("fsdp2", []), thorough("fsdp2", CUDA_12), thorough("trainer", CUDA_12)],
     ids=["13", "12", "12-trainer"],
 )
 def test_it_answers_under_this_cuda_version(node, home, extras, job):

@@ -27,7 +27,7 @@ def plain(*numbers):
 
 def test_it_passes_no_job_that_dies_and_knows_the_smallest_card(tmp_path):
     """`scripts/bench soundness` has a hundred of these."""
-    checks = list(soundness.check(range(3), tmp_path))
+    checks = list(soundness.check(range(2), tmp_path))
 
     assert [it for it in checks if it.fits is not it.runs or not it.has_right_need] == []
 

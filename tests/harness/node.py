@@ -20,6 +20,7 @@ from .report import Json, Report
 LIBRARY = devenv.RELEASE / "libgpuwatch.so"
 REPORT = devenv.RELEASE / "gpuwatch-report"
 GPUWATCH = devenv.RELEASE / "gpuwatch"
+STARTUP = devenv.ROOT / "tests/programs/startup"
 
 # Each is the variable GPUSIM_<NAME> of cuda-stubs/core/src/config.rs.
 SETTINGS = {
@@ -90,6 +91,8 @@ class Node:
             assert LIBRARY.exists(), f"{LIBRARY} is not built; scripts/test builds it"
         nvml = self._settings.get("nvml") != "absent"
         full = devenv.simulator_env(full, runtime=self.torch, nvml=nvml)
+        if self.torch:
+            full["PYTHONPATH"] = f"{STARTUP}:{full['PYTHONPATH']}"
         return {k: str(v) for k, v in {**full, **(env or {})}.items() if v is not None}
 
     def write(self, name: str, text: str) -> Path:

@@ -27,3 +27,8 @@ def need(name: str) -> Path:
     if os.environ.get("TESTS_NEED_EXTRAS"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+def thorough(*values: object) -> object:
+    """A case of a parametrised test that runs only with `--thorough`."""
+    return pytest.param(*values, marks=pytest.mark.thorough)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from harness import ROOT, GiB, MiB, line_of, need, torch_python
+from harness import ROOT, MiB, line_of, need, thorough, torch_python
 from harness.ranks import nccl_job
 
 pytestmark = pytest.mark.torch
@@ -36,11 +36,12 @@ def check_roles(node, model, env=None):
     return truth["version"]
 
 
-@pytest.mark.parametrize("model", ["gpt2", "llama", "bert", "resnet", "vit"])
+@pytest.mark.parametrize("model", ["gpt2", "resnet", *map(thorough, ["llama", "bert", "vit"])])
 def test_roles_agree_with_memtracker(node, model):
     check_roles(node, model)
 
 
+@pytest.mark.thorough
 def test_roles_on_an_older_pytorch(node):
     older = need("torch-2.11")
     libraries = torch_python().parent.parent.glob("lib/*/site-packages/nvidia/*/lib")
@@ -199,32 +200,3 @@ def test_lightning(node):
     assert (finding["cause"], finding["holder"]["name"]) == ("growth", name)
     assert finding["culprit_site"]["line"] == line_of(script, "blame")
     assert report["censuses"][0]["roles"]["optimizer"] == pytest.approx(32 * MiB, rel=0.01)
-
-
-def test_a_trainers_evaluation_piles_up_logits(node):
-    source = """
-        import sys, torch
-        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
-        tokens = torch.zeros(256, dtype=torch.long)
-        rows = [{"input_ids": tokens, "labels": tokens}] * 48
-        model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=128, n_head=2, use_cache=False))
-        arguments = TrainingArguments(
-            "out", per_device_train_batch_size=2, per_device_eval_batch_size=2, max_steps=3,
-            eval_strategy="steps", eval_steps=3, save_strategy="no", report_to=[],
-            eval_accumulation_steps=int(sys.argv[1]) or None,
-        )
-        Trainer(
-            model, arguments, train_dataset=rows, eval_dataset=rows, compute_metrics=lambda _: {}
-        ).train()
-    """
-    script = node.configure(gpus=1, memory_mb=4096).script(source)
-    node.python(script, 0, status=1)
-
-    finding = node.report().finding("out-of-memory")
-    assert (finding["cause"], finding["holder"]["name"]) == ("growth", "all_preds.tensors")
-    assert finding["holder"]["bytes"] > GiB
-    assert "eval_accumulation_steps=1" in finding["fix"]
-
-    node.trace_dir = node.dir / "fixed"
-    node.python(script, 1)
-    assert node.report().problems == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import MiB, line_of, wait_until
+from harness import MiB, line_of, thorough, wait_until
 from harness.fork_server import forked_python
 from harness.ranks import nccl_job
 
@@ -117,6 +117,7 @@ def test_fsdp2_with_a_distributed_checkpoint_as_its_last_act(node, ranks):
     healthy(node, ranks)
 
 
+@pytest.mark.thorough
 def test_lightning_on_two_gpus(node):
     node.configure(gpus=2).python("""
         import torch, lightning
@@ -160,7 +161,7 @@ def compiling(node):
     return {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_HOME": cache}
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("mode", ["default", thorough("reduce-overhead")])
 def test_a_compiled_model(node, mode):
     script = node.script(COMPILED.format(mode=mode, rows=4096))
     forked_python(node.configure(gpus=1, module_mb=1), script, env=compiling(node))

@@ -52,6 +52,7 @@ def read_json(traces):
     return Report(json.loads(read(traces, "--format", "json")[0]))
 
 
+@pytest.mark.thorough
 def test_one_odd_rank_among_4096_is_found_and_the_verdict_fits_one_screen(generate):
     traces = generate(
         "job", "--ranks", "4096", "--seconds", "1", "--resume", "gpu", "--stray", "2741"

@@ -31,6 +31,7 @@ def about(results, words):
 
 
 @pytest.mark.torch
+@pytest.mark.thorough
 def test_on_simulated_gpus_it_says_so_and_passes_nothing_that_needs_hardware(node):
     node.configure(gpus=2, nvml_pid_shift=100000, multicast=1, reserved_mb=479, module_mb=2)
     beside = node.dir / "copied"

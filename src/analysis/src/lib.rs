@@ -79,7 +79,7 @@ pub use memory::census::{Census, ModuleUse, NamedHolder, Request, Roles, TensorG
 pub use memory::fits::{fits, margin};
 pub use memory::holders::Holder;
 pub use model::*;
-pub use rehearsal::{Peaks, Rehearsal};
+pub use rehearsal::{Batch, Peaks, Rehearsal};
 pub use remedies::Remedy;
 pub use report::*;
 pub use stack::{Frame, Site, Stack};

@@ -45,10 +45,23 @@ impl Peaks {
     }
 }
 
+/// What a step was given.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Batch {
+    /// The first dimension of the model's input.
+    pub(crate) samples: u64,
+    /// The size of that input, or 0 if it is not known.
+    pub(crate) bytes: u64,
+    /// The size of the pass's first tensor.
+    pub(crate) first: Option<u64>,
+}
+
 /// A run on a larger card than the one in question.
 #[derive(Clone)]
 pub struct Rehearsal {
     /// By how many bytes it is larger.
     pub lent: u64,
     pub peaks: Peaks,
+    /// That of the refusal on the card in question.
+    pub batch: Option<Batch>,
 }

@@ -10,7 +10,7 @@ use crate::job::{ProcId, Scope};
 use crate::memory::holders::Line;
 use crate::remedies::blame::Culprit;
 use crate::remedies::{Advice, Remedy};
-use crate::{Ledger, NamedHolder, Request, Severity, Site, Stack, TensorGroup};
+use crate::{Batch, Ledger, NamedHolder, Request, Severity, Site, Stack, TensorGroup};
 
 output! {
     /// One mistake on one GPU. If attempts repeat it, it is listed once, with `evidence.attempts`.
@@ -66,6 +66,9 @@ output! {
         /// Whether an `out-of-memory` error tells a reader of the same leak.
         #[serde(skip)]
         pub is_told: bool,
+        /// For `out-of-memory`: what the refused step was given.
+        #[serde(skip)]
+        pub batch: Option<Batch>,
     }
 
     /// A labelled remark on a finding.

@@ -64,12 +64,31 @@ pub(super) struct Leak {
     ceiling: Option<Ceiling>,
 }
 
+impl Leak {
+    /// Whether it came after all training, in a process that ended well. An evaluation that gathers
+    /// its results is as long as its data, however long the job trains.
+    fn is_over(&self, scope: Scope) -> bool {
+        let (proc, Climb { from, to, .. }) = (&scope[self.id], self.climb);
+        let rows = proc.trace.used().flat_map(|(_, usage)| usage.rows.iter());
+        let backward = rows.filter(|(key, _)| proc.trace.traits(key.1).backward);
+        let middle = from.when.allocations.midpoint(to.when.allocations);
+        let last = backward.map(|(_, row)| row.last_active).max();
+        proc.status() == Some(0) && last.is_some_and(|last| last < middle)
+    }
+}
+
 impl Occurrence for Leak {
-    fn subject(&self, _: Scope) -> Subject {
-        Subject::new(Severity::Warning, [self.id], [])
+    fn subject(&self, scope: Scope) -> Subject {
+        let severity = match self.is_over(scope) {
+            true => Severity::Note,
+            false => Severity::Warning,
+        };
+        Subject::new(severity, [self.id], [])
     }
 
-    fn mistake(&self, _: Scope) -> impl Ord {}
+    fn mistake(&self, scope: Scope) -> impl Ord {
+        self.is_over(scope)
+    }
 
     fn place(&self, scope: Scope) -> impl Ord {
         scope.nodes[&scope[self.id].node]

@@ -86,6 +86,7 @@ impl Subject {
             fix: Remedy::default(),
             remedies: Vec::new(),
             is_told: false,
+            batch: None,
             details: Vec::new(),
             evidence: Evidence::default(),
             host: on_one_node.and_then(|proc| proc.trace.header.host.clone()),

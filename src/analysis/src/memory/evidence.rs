@@ -12,12 +12,12 @@ use super::growth::{Growing, LEAST_GAIN};
 use super::holders::is_segment;
 use super::need::Need;
 use super::step::{self, Step};
-use super::{caps, census, refusals};
+use super::{batch, caps, census, refusals};
 use crate::fold::{Refused, RowKey, Usage};
 use crate::frameworks::allocators::{self, Profile};
 use crate::job::{GpuId, ProcId, Scope};
-use crate::words::{MIB, distinct};
-use crate::{Card, Census, NamedHolder, RowKind, Stack, Trace};
+use crate::words::MIB;
+use crate::{Batch, Card, Census, NamedHolder, RowKind, Stack, Trace};
 
 /// A small request would have fitted without almost anything. So a share of the GPU is blamed, or
 /// said to contribute, only from one part in this many.
@@ -49,6 +49,7 @@ pub(crate) struct Evidence<'a> {
     pub is_capped: bool,
     pub dominant: Option<TensorGroup>,
     pub step: Step<'a>,
+    pub batch: Option<Batch>,
     pub need: Option<Need>,
     pub growing: Growing<'a>,
     pub untrained: Option<Untrained<'a>>,
@@ -122,13 +123,19 @@ impl<'a> Evidence<'a> {
             !matches!(growth.key.0, Kind::Imported | Kind::Managed) && !evaluated
         });
         let dominant = census::dominant(trace, refused, census);
+        let (request, rehearsal) = (Request::of(trace, refused), scope.surroundings.rehearsal());
+        let batch = census
+            .zip(step.size)
+            .and_then(|(census, size)| batch::of(census, request.as_ref(), size, rehearsal));
         let need =
-            Need::of(trace, refused, &step, &breakdown, dominant.as_ref()).map(|need| Need {
-                room: need.room - breakdown.free.filter(|_| is_capped).unwrap_or(0),
-                grows: growing.gained() >= LEAST_GAIN,
-                ..need
+            Need::of(trace, refused, &step, &breakdown, dominant.as_ref(), batch).map(|need| {
+                Need {
+                    room: need.room - breakdown.free.filter(|_| is_capped).unwrap_or(0),
+                    grows: growing.gained() >= LEAST_GAIN,
+                    ..need
+                }
             });
-        let need = match scope.surroundings.rehearsal().zip(step.size) {
+        let need = match rehearsal.zip(step.size) {
             Some((rehearsal, size)) => need.map(|need| need.after(rehearsal, trace, size)),
             None => need,
         };
@@ -149,13 +156,14 @@ impl<'a> Evidence<'a> {
             refused,
             stack: refusals::users_stack(trace, refused),
             size,
-            request: Request::of(trace, refused),
+            request,
             allocator,
             framework,
             own,
             is_capped,
             dominant,
             step,
+            batch,
             need,
             growing,
             untrained,
@@ -182,31 +190,6 @@ impl<'a> Evidence<'a> {
     /// The stack at which the step's largest pass began.
     pub fn pass(&self) -> Option<&'a Arc<Stack>> {
         self.trace.stack(self.step.size?.site)
-    }
-
-    /// The size of the batch: the first dimension of the model's input. Once its call has returned,
-    /// that on which the job's plain tensors agree, if what the step computed has it too.
-    pub fn batch(&self) -> Option<u64> {
-        if let Some(&batch) = self.training()?.input.first() {
-            return Some(batch);
-        }
-        let groups = || self.census().into_iter().flat_map(|it| &it.groups);
-        let lengths = |role| {
-            groups()
-                .filter(move |it| it.role == role)
-                .filter_map(|it| it.shape.first())
-        };
-        let asked = self
-            .request
-            .iter()
-            .filter_map(|it| it.shape.as_ref()?.first());
-        let computed = Vec::from_iter(lengths(Some(TensorRole::Activations)).chain(asked));
-        let inputs =
-            lengths(None).filter(|&&it| it > 1 && computed.iter().any(|&own| own % it == 0));
-        match distinct(inputs)[..] {
-            [&batch] => Some(batch),
-            _ => None,
-        }
     }
 
     /// Whether the step's pass records gradients.

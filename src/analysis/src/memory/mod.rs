@@ -1,5 +1,6 @@
 //! Who holds a process's memory, what grows, and how a GPU was divided at a refusal.
 
+mod batch;
 mod births;
 pub(crate) mod breakdown;
 mod caps;

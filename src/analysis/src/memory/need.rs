@@ -12,7 +12,7 @@ use super::step::{Phase, Step};
 use crate::fold::Refused;
 use crate::frameworks::Sign;
 use crate::frameworks::training::state_copies;
-use crate::{Census, Rehearsal, Trace};
+use crate::{Batch, Census, Rehearsal, Trace};
 
 /// How many times what it has taken a pass is taken to need, where nothing says how far it is.
 const UNKNOWN_PROGRESS: f64 = 2.5;
@@ -30,6 +30,8 @@ pub(crate) struct Need {
     pub room: u64,
     /// What is there when a step begins, with any optimizer state that is yet to be made.
     pub fixed: u64,
+    /// The part of that which is the batch itself.
+    pub input: u64,
     /// What follows the size of the batch: an estimate, and what was seen of it.
     pub scaled: u64,
     pub scaled_seen: u64,
@@ -78,6 +80,7 @@ impl Need {
         step: &Step,
         breakdown: &Breakdown,
         dominant: Option<&TensorGroup>,
+        batch: Option<Batch>,
     ) -> Option<Self> {
         let (size, stage) = (step.size?, step.stage()?);
         let census = breakdown.ledger.census.as_ref();
@@ -156,11 +159,13 @@ impl Need {
         let (own_before, made_since) = if is_first { (0, state) } else { (state, 0) };
         let fixed = size.base + whole_state - own_before;
         let others = (size.base + made_since).saturating_sub(roles.weights + roles.optimizer);
-        let has_gradients = others >= trained - trained / 10;
+        let input = batch.map_or(0, |it| it.bytes).min(others).min(size.base);
+        let has_gradients = others.saturating_sub(input) >= trained - trained / 10;
         let allocator = &breakdown.allocator;
         Some(Self {
             room: allocator.tensors + allocator.cache + allocator.pending + breakdown.free?,
             fixed,
+            input,
             scaled: scaled.clamp(size.forward, 1 << 56),
             scaled_seen: size.forward,
             largest: size.largest,
@@ -242,6 +247,7 @@ impl Need {
     pub fn without(self, bytes: u64) -> Self {
         Self {
             fixed: self.fixed.saturating_sub(bytes),
+            input: self.input.min(self.fixed.saturating_sub(bytes)),
             settled: self.settled.saturating_sub(bytes),
             ..self
         }
@@ -255,7 +261,9 @@ impl Need {
 
     /// With a batch that is this share of its size.
     pub fn scaled_by(self, share: f64) -> Self {
-        self.times(self.casts + (1.0 - self.casts) * share)
+        let input = (self.input as f64 * share.min(1.0)) as u64;
+        let smaller = Self { input, ..self }.without(self.input - input);
+        smaller.times(self.casts + (1.0 - self.casts) * share)
     }
 
     /// Without some of the step's own tensors.

@@ -137,7 +137,10 @@ impl<'e> Planner<'e> {
     fn smaller_batch(&self) -> Plan<'e> {
         let (need, batch) = (
             self.need,
-            self.evidence.batch().filter(|&it| it <= MOST_SAMPLES),
+            self.evidence
+                .batch
+                .map(|it| it.samples)
+                .filter(|&it| it <= MOST_SAMPLES),
         );
         let passes = |share: f64| Need {
             settled: 0,
@@ -257,7 +260,7 @@ impl<'e> Planner<'e> {
     fn lean_step_and_smaller_batch(&self) -> Option<Vec<Remedy>> {
         let ((lean, after), need) = (self.lean_step()?, self.need);
         let are_both_too_large =
-            need.settled + need.temporaries > need.room && after.fits() == Some(false);
+            need.settled - need.input + need.temporaries > need.room && after.fits() == Some(false);
         let next = Self {
             need: after,
             ..*self

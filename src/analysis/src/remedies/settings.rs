@@ -13,6 +13,7 @@ use crate::frameworks::training::{
     CHECKPOINT_BLOCKS, FIRST_WITH_BFLOAT16, LIGHTNING_MODULE, LOSS_IN_CHUNKS, Settings,
 };
 use crate::memory::evidence::Evidence;
+use crate::memory::fits::margin;
 use crate::memory::need::Need;
 use crate::memory::step::Phase;
 use crate::words::{bytes, count, grouped, times};
@@ -251,8 +252,14 @@ pub(super) fn say(evidence: &Evidence, settings: &Settings, change: Change) -> R
             };
             let parts = (from + to / 2) / to;
             let then = accumulate(parts, accumulates && parts > 1);
+            // A slice of the old input would keep all of it.
+            let is_large = |it: Need| it.input > margin(it.room) && setting.is_none();
+            let only = match evidence.need.is_some_and(is_large) {
+                true => ", with only that on the GPU",
+                false => "",
+            };
             (
-                format!("use a batch of {to} in place of {from}{then}"),
+                format!("use a batch of {to} in place of {from}{only}{then}"),
                 setting.and_then(|code| fill(code, &to.to_string())),
             )
         }
@@ -321,7 +328,8 @@ pub(super) fn say(evidence: &Evidence, settings: &Settings, change: Change) -> R
                 _ => "weights",
             };
             let about = if need.whole { "about" } else { "at least" };
-            let text = format!("no one setting makes room: spread the {state} over more GPUs");
+            let text =
+                format!("no one setting is known to make room: spread the {state} over more GPUs");
             (
                 format!(
                     "{text}, or use a GPU with {about} {} more",

@@ -80,6 +80,23 @@ fn ranks_that_leak_share_their_nodes_room() {
 }
 
 #[test]
+fn what_an_evaluation_gathers_is_a_note_once_the_job_has_ended_well() {
+    let evaluated = || {
+        let backward = "site-packages/torch/autograd/graph.py:9:_engine_run_backward < a.py:3:main";
+        let mut program = Program::new(7).work(0).alloc(0, MIB, backward);
+        for _ in 0..9 {
+            program = program
+                .alloc(0, MIB, "a.py:5:main")
+                .free(0, MIB, "a.py:5:main");
+        }
+        train(program, 0, 100, |step| 80 * step)
+    };
+    let ended = assert_quiet([evaluated().exit(0)]);
+    assert_eq!(ended.findings[0].id.as_str(), "host-growth");
+    assert_eq!(problems(&report([evaluated().running()])), ["host-growth"]);
+}
+
+#[test]
 fn what_levels_off_is_no_leak() {
     for filled_at in [20, 300, 600, 900] {
         assert_quiet([alone(1000, |step| 8 * step.min(filled_at) + noise(step))]);

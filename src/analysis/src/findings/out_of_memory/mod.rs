@@ -154,6 +154,7 @@ pub(super) fn describe(scope: Scope, hits: &[&Refusal], subject: &Subject, findi
     circumstances::limits(first, evidence, finding);
 
     (finding.request, finding.dominant) = (evidence.request.clone(), evidence.dominant.clone());
+    finding.batch = evidence.batch;
     finding.evidence.ledger = Some(evidence.breakdown.ledger.clone());
     let for_tensor =
         record.kind == Kind::Tensor || refusals::is_chunk(trace, first.usage, first.refused);

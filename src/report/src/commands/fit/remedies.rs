@@ -23,13 +23,14 @@ pub fn rehearsal(first: &Tried, whole: &Tried, capacity: u64) -> Option<Rehearsa
     Some(Rehearsal {
         lent: lent >> 20 << 20,
         peaks: whole.ran.peaks.clone(),
+        batch: finding.batch,
     })
 }
 
 /// Gives a report's refusal the remedies, and the step's need, from that run.
 pub fn adopt(report: &mut Report, rehearsed: &Report) -> Option<()> {
     let theirs =
-        refusal(rehearsed).filter(|it| it.remedies.iter().any(|it| it.enough.is_some()))?;
+        refusal(rehearsed).filter(|it| it.remedies.iter().any(|it| it.enough == Some(true)))?;
     let own = refusal(report)?;
     let place = report
         .findings
