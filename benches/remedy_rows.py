@@ -29,7 +29,8 @@ Run = tuple[str, str, int, dict[str, Any] | None]
 
 def environment() -> dict[str, str]:
     packages = [str(extras.load()[name].install()) for name in ("peft", "diffusers")]
-    return os.environ | {"PYTHONPATH": ":".join(packages), "HF_HUB_OFFLINE": "1"}
+    own = {"PYTHONPATH": ":".join(packages), "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    return os.environ | own
 
 
 def run_all(work: Path, mebibytes: int, runs: list[Run], *flags: str) -> dict[str, tuple[int, int]]:

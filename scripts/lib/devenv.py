@@ -42,6 +42,12 @@ STAGED = {
     "startup/sitecustomize.py": ROOT / "cuda-stubs/python/sitecustomize.py",
 }
 
+COMPILE_BY_IMPORT = """
+import sys
+sys.dont_write_bytecode = False
+import lightning, torch._dynamo, torch.distributed.run, torchvision, transformers.trainer
+"""
+
 HOSTNAME_SOURCE = ROOT / "cuda-stubs/hostname.c"
 
 # All that a simulated job inherits: a developer's SLURM_* or CUDA_* would change what it shows.
@@ -111,7 +117,7 @@ def has_venv(name: str) -> bool:
 
 
 def pip_install(python: Path, *arguments: str | Path) -> None:
-    # Most modules are never imported, and Python compiles the others when they are.
+    # Most modules are never imported, and compiling them all takes minutes.
     options = ["--quiet", "--disable-pip-version-check", "--no-cache-dir", "--no-compile"]
     command = (python, "-m", "pip", "install", *options, *arguments)
     # pip gives up on a download that breaks in the middle.
@@ -132,6 +138,9 @@ def venv(name: str) -> Path:
         if not (folder / "bin/pip").exists():
             run(sys.executable, "-m", "venv", folder)
         pip_install(folder / "bin/python", "--requirement", requirements(name))
+        # A job in the sandbox of `gpuwatch fit` could not keep what it compiles.
+        if name == "torch":
+            run(folder / "bin/python", "-c", COMPILE_BY_IMPORT)
 
     return install_once(folder, requirements(name).read_text(), install)
 

@@ -35,9 +35,48 @@ thread_local! {
     };
 }
 
+// A word for each thread, at an offset that is fixed as the library is loaded. Rust's own
+// thread-locals cost a shared library a call into the loader at each use.
+#[cfg(target_arch = "x86_64")]
+std::arch::global_asm!(
+    ".pushsection .tbss, \"awT\", @nobits",
+    ".balign 8",
+    ".globl gpuwatch_thread",
+    ".hidden gpuwatch_thread",
+    "gpuwatch_thread: .zero 8",
+    ".popsection",
+);
+
 impl Thread {
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn current() -> &'static Self {
+        let word: *mut Option<&'static Self>;
+        // SAFETY: this is the ABI's sequence for the address of a static thread-local. The word
+        // starts as zero, which is `None`, and only this thread uses it.
+        unsafe {
+            std::arch::asm!(
+                "mov {word}, qword ptr fs:[0]",
+                "add {word}, qword ptr [rip + gpuwatch_thread@GOTTPOFF]",
+                word = out(reg) word,
+                options(nostack, pure, readonly),
+            );
+            word.read().unwrap_or_else(|| {
+                word.write(Some(Self::find()));
+                Self::find()
+            })
+        }
+    }
+
+    /// There the loader's own way is already as quick.
+    #[cfg(not(target_arch = "x86_64"))]
+    #[inline(always)]
+    pub fn current() -> &'static Self {
+        Self::find()
+    }
+
+    #[cfg_attr(target_arch = "x86_64", cold, inline(never))]
+    fn find() -> &'static Self {
         // SAFETY: the value is never dropped, and it is not `Sync`, so the reference cannot reach
         // another thread and outlive this one.
         THREAD.with(|thread| unsafe { &*std::ptr::from_ref(thread) })
