@@ -25,7 +25,7 @@ class Run:
         self.name, self.job, self.batch = name, job, batch
         self.id: str = remedy["id"] if remedy else ""
         self.code: str = (remedy and remedy["code"]) or ""
-        self.names: dict[str, Any] = {"torch": torch}
+        self.in_chunks: Any = None
         if remedy and self.id == "smaller-batch":
             self.batch = int(batch / remedy["divide_by"])
 
@@ -37,8 +37,9 @@ class Run:
     def built(self, /, **names: Any) -> None:
         """Runs code that is a whole statement, with the job's own variables."""
         if "..." not in self.code and not self.code.startswith(("with ", "export ")):
-            self.names |= names
-            exec(self.code, self.names)
+            names["torch"] = torch
+            exec(self.code, names)
+            self.in_chunks = names.get("loss_in_chunks")
 
     def within(self) -> Any:
         is_context = self.code.startswith("with ")
@@ -84,7 +85,7 @@ class Words(nn.Module):
 def words(run: Run, *sizes: int) -> None:
     with torch.device("cuda"):
         model = Words(*sizes)
-    loop(run, model, lambda: model(labels(run.batch, LENGTH), run.names.get("loss_in_chunks")))
+    loop(run, model, lambda: model(labels(run.batch, LENGTH), run.in_chunks))
 
 
 def images(run: Run, name: str) -> None:
@@ -113,7 +114,7 @@ def trainer(run: Run, sizes: dict[str, Any], adapters: str = "", bf16: bool = Fa
             with self.accelerator.autocast():
                 states = model.get_decoder()(inputs["input_ids"])[0]
                 head = model.get_output_embeddings()
-                return run.names["loss_in_chunks"](head, states, inputs["labels"])
+                return run.in_chunks(head, states, inputs["labels"])
 
     config = hf.AutoConfig.for_model(**sizes, use_cache=False)
     is_bert = config.model_type == "bert"

@@ -15,6 +15,7 @@ import pytest
 
 import devenv
 import extras
+from fit.support import FITS, PROGRAMS, fit
 from harness import ROOT, Report, torch_python
 from harness.examples import Example
 from shipping import elf, project, toolchain
@@ -83,7 +84,7 @@ def test_the_checksums():
 
 @pytest.mark.torch
 @pytest.mark.parametrize("source", ["tarball", "wheel", "git URL"])
-def test_an_install_records_and_reports_a_torchrun_job(node, source):
+def test_an_install_records_a_torchrun_job_and_tells_what_fits(node, source):
     prefix = node.dir / "prefix"
     if source == "tarball":
         unpack(MACHINE, prefix)
@@ -106,6 +107,9 @@ def test_an_install_records_and_reports_a_torchrun_job(node, source):
     commit = project.commit().removesuffix("-dirty")
     assert commit in run("gpuwatch", "--version").stdout
     assert all(trace[0]["commit"].startswith(commit) for trace in node.traces())
+    job = ["--gpu=t4", "--", torch_python(), PROGRAMS / "to_fit.py", "plain", 4]
+    answer = fit(node, *job, program=[prefix / "bin/gpuwatch"], status=FITS)["fit"]
+    assert answer["phases"] == ["training", "evaluation"]
 
 
 def test_a_build_in_another_place_gives_the_same_bytes(clone):
