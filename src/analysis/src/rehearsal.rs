@@ -62,6 +62,8 @@ pub struct Rehearsal {
     /// By how many bytes it is larger.
     pub lent: u64,
     pub peaks: Peaks,
+    /// The least room in which the allocator served the whole run, over its tensors' peak.
+    pub gaps: f64,
     /// That of the refusal on the card in question.
     pub batch: Option<Batch>,
 }

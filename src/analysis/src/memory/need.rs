@@ -37,6 +37,10 @@ pub(crate) struct Need {
     pub scaled_seen: u64,
     /// The largest of those tensors.
     pub largest: u64,
+    /// Whether that is among the first of its pass, as in a convolutional network.
+    pub begins_large: bool,
+    /// What a byte of tensors takes of the room, with the gaps that the allocator was seen to leave.
+    pub gaps: f64,
     /// The estimate's part for a last layer that had not run.
     pub last_layer: u64,
     /// What is there at the end of the backward pass, and the optimizer's temporaries beyond that.
@@ -85,6 +89,9 @@ impl Need {
         let (size, stage) = (step.size?, step.stage()?);
         let census = breakdown.ledger.census.as_ref();
         let trains = step.phase == Some(Phase::Training);
+        let is_largest = |&bytes: &u64| bytes >= size.largest - size.largest / 10;
+        let begins_large =
+            size.first.iter().take(2).any(is_largest) && size.largest > size.forward / 10;
         // The backward pass of the largest tensor holds its gradient, and that of its input.
         let with_backward = |forward: u64, largest: u64| forward + 2 * largest * u64::from(trains);
         let is_alike = |fitted: &super::step::Fitted| fitted.size.trained == trains;
@@ -142,8 +149,14 @@ impl Need {
                 let made = breakdown.made_by_backward();
                 let kept = breakdown.allocator.tensors.saturating_sub(size.base + made);
                 let most = with_backward(size.forward, size.largest);
+                // A tensor that came first is differentiated last, when most others have gone.
+                let beside = if begins_large {
+                    kept.min(2 * size.largest)
+                } else {
+                    kept
+                };
                 (
-                    with_backward(kept, size.largest).max(size.peak).min(most),
+                    with_backward(beside, size.largest).max(size.peak).min(most),
                     true,
                 )
             }
@@ -169,6 +182,8 @@ impl Need {
             scaled: scaled.clamp(size.forward, 1 << 56),
             scaled_seen: size.forward,
             largest: size.largest,
+            begins_large,
+            gaps: 1.0,
             last_layer,
             settled: fixed + trained * u64::from(trains && !has_gradients),
             temporaries: trained * u64::from(trains && trace.has(Sign::AdamForEach)),
@@ -190,6 +205,7 @@ impl Need {
             room,
             scaled: scaled.max(self.scaled_seen),
             whole: true,
+            gaps: rehearsal.gaps,
             // A change to this step may do nothing for another that is too large as well.
             grows: self.grows || peaks.beside(trace, size) > room,
             ..self
@@ -224,10 +240,13 @@ impl Need {
     }
 
     /// The same for a step that no allocator has tried. A large block that is freed and then split
-    /// cannot serve the next like it, so such a step needs room for another.
+    /// cannot serve the next like it, so such a step needs room for another. The blocks of a pass's
+    /// first tensors are split by all that follow, so those count twice.
     pub fn would_fit(&self, beyond: u64) -> bool {
-        self.leaves_margin(beyond)
-            && fits(self.fixed + self.scaled + self.largest + beyond, self.room) != Some(false)
+        let passes = self.fixed + self.scaled + beyond;
+        let spare = self.largest << u8::from(self.begins_large);
+        let with_gaps = (passes + spare).max((passes as f64 * self.gaps) as u64);
+        self.leaves_margin(beyond) && fits(with_gaps, self.room) != Some(false)
     }
 
     /// `None` if the trace cannot tell.

@@ -205,11 +205,24 @@ impl<'e> Planner<'e> {
         if !is_idle && (does_harm || evidence.trace.has(Sign::Checkpoint)) {
             return None;
         }
-        // Each block keeps its input, and one is computed again at a time.
-        let input = *evidence.step.size?.first.first()?;
+        // Each block keeps its input, which is like the tensors that the blocks have the most of.
+        let each = |it: &TensorGroup| it.bytes / it.count.max(1);
+        let in_blocks = || {
+            let is_large = |it: &&TensorGroup| it.bytes >= blocks.activations / LEAST_SHARE;
+            let saved = self
+                .groups()
+                .filter(|it| it.role == Some(TensorRole::Activations));
+            saved
+                .filter(is_large)
+                .filter(|it| it.count > blocks.count / 2)
+        };
+        let commonest = in_blocks().max_by_key(|it| it.count).map_or(0, each);
+        let input = commonest.max(*evidence.step.size?.first.first()?);
         let inputs = input.saturating_mul(blocks.count).min(1 << 50);
-        let again = (blocks.activations / blocks.count).min(need.scaled_seen);
-        let outside = need.scaled_seen.saturating_sub(blocks.activations);
+        // One is computed again at a time, and its largest tensor then has two gradients beside it.
+        let gradients = 2 * in_blocks().map(each).max().unwrap_or(0);
+        let again = (blocks.activations / blocks.count).min(need.scaled_seen) + gradients;
+        let outside = need.scaled.saturating_sub(blocks.activations);
         let saved = (blocks.activations).checked_sub(inputs + again.saturating_sub(outside))?;
         let mut after = need.less_scaled(saved);
         after.grows |= !blocks.are_alike;
@@ -238,8 +251,21 @@ impl<'e> Planner<'e> {
             let predicts = !self.evidence.has_gradients() || self.evidence.predicts;
             return (half > 0 && predicts).then_some((Change::LessPrecision, after));
         }
+        // A step that fitted shows how much of the pass was still to come.
+        let (step, is_plain) = (
+            &self.evidence.step,
+            self.evidence
+                .dominant
+                .as_ref()
+                .is_none_or(|it| it.kind.is_none()),
+        );
+        let fitted = step
+            .fitted
+            .filter(|_| is_plain && step.stage() == Some(Stage::Forward));
+        let whole = fitted.map_or(0.0, |it| it.size.forward as f64 * it.times);
+        let times = (whole / self.need.scaled_seen.max(1) as f64).clamp(1.0, 1.25);
         // Autocast keeps a 16-bit copy of each weight for the backward pass.
-        let saved = (training.halvable / 2).checked_sub(half)?;
+        let saved = ((training.halvable as f64 * times) as u64 / 2).checked_sub(half)?;
         Some((Change::MixedPrecision, self.need.less_scaled(saved)))
     }
 

@@ -19,6 +19,8 @@ const KEEP_PRECISION: [&str; 8] = [
     "Log",
     "Rsqrt",
 ];
+/// Those whose operators cast their inputs under autocast. Any other takes what it is given.
+const CAST_INPUTS: [&str; 4] = ["MmBack", "mmBack", "Convolution", "Attention"];
 /// The nodes of operators that give another view of the same block.
 const VIEWS: [&str; 13] = [
     "View",
@@ -311,9 +313,11 @@ impl<'p> Walk<'p> {
             (block.like.saved_by, block.like.made_by) =
                 (block.like.saved_by.or(Some(saver)), made_by);
             if is_single {
-                let halves = !KEEP_PRECISION
-                    .iter()
-                    .any(|word| saver.name().contains(word));
+                let is =
+                    |node: Class, words: &[&str]| words.iter().any(|it| node.name().contains(it));
+                let comes_single = made_by.is_some_and(|maker| is(maker, &KEEP_PRECISION));
+                let halves =
+                    is(saver, &CAST_INPUTS) || !is(saver, &KEEP_PRECISION) && !comes_single;
                 block.halvable = Some(halves && block.halvable != Some(false));
             }
         }

@@ -1,6 +1,6 @@
 //! Weighs remedies against the whole job, where it was refused too early to show a whole step.
 
-use gpuwatch_analysis::{Detail, Label, Rehearsal, Report};
+use gpuwatch_analysis::{Detail, FindingId, Label, Rehearsal, Report};
 
 use super::job::refusal;
 use super::trial::Tried;
@@ -23,14 +23,21 @@ pub fn rehearsal(first: &Tried, whole: &Tried, capacity: u64) -> Option<Rehearsa
     Some(Rehearsal {
         lent: lent >> 20 << 20,
         peaks: whole.ran.peaks.clone(),
+        gaps: need.gaps,
         batch: finding.batch,
     })
 }
 
 /// Gives a report's refusal the remedies, and the step's need, from that run.
 pub fn adopt(report: &mut Report, rehearsed: &Report) -> Option<()> {
-    let theirs =
-        refusal(rehearsed).filter(|it| it.remedies.iter().any(|it| it.enough == Some(true)))?;
+    // The peak may be a workspace that the job can do without, so that its refusal is only a note.
+    let mut refusals = rehearsed
+        .findings
+        .iter()
+        .filter(|it| it.id == FindingId::OutOfMemory);
+    let theirs = refusals
+        .next()
+        .filter(|it| it.remedies.iter().any(|it| it.enough == Some(true)))?;
     let own = refusal(report)?;
     let place = report
         .findings
