@@ -50,10 +50,8 @@ impl Need {
                 let overhead = peak_bytes.saturating_sub(reserved.unwrap_or(0));
                 let rooms = own().map(|it| (it.least_room(), it.tensor_bytes));
                 let (room, tensors) = rooms.max().unwrap_or_default();
-                let mut seen_bytes = overhead + room;
-                if peak_bytes <= machine.capacity() {
-                    seen_bytes = seen_bytes.min(peak_bytes);
-                }
+                // A card that has all that the run took repeats it exactly, whatever a replay says.
+                let seen_bytes = peak_bytes.min(overhead + room);
                 // What is still to come is taken to leave gaps as the rest did.
                 let gaps = (room as f64 / tensors.max(1) as f64).clamp(1.0, 2.0);
                 Self {
