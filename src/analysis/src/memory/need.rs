@@ -246,7 +246,7 @@ impl Need {
         let passes = self.fixed + self.scaled + beyond;
         let spare = self.largest << u8::from(self.begins_large);
         let with_gaps = (passes + spare).max((passes as f64 * self.gaps) as u64);
-        self.leaves_margin(beyond) && fits(with_gaps, self.room) != Some(false)
+        self.leaves_margin(beyond) && fits(with_gaps, self.room) == Some(true)
     }
 
     /// `None` if the trace cannot tell.

@@ -179,7 +179,7 @@ pub(super) fn say(evidence: &Evidence, settings: &Settings, change: Change) -> R
             format!(", and multiply {name} by {parts} to keep about as many samples in an update")
         }
         None => format!(
-            ", and average the gradients of {parts} to keep about as many samples in an update"
+            ", with gradient accumulation over {parts} to keep about as many samples in an update"
         ),
     };
     let (text, code): Words = match change {

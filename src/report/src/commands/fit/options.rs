@@ -69,7 +69,7 @@ pub struct FitArgs {
     #[arg(long, help_heading = "Sandbox")]
     pub allow_network: bool,
 
-    /// Run without a sandbox: the job can then overwrite your files with garbage
+    /// Run without a sandbox: the job can then overwrite your files with garbage, and reach the network
     #[arg(long, help_heading = "Sandbox")]
     pub no_sandbox: bool,
 

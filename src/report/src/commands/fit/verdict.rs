@@ -217,6 +217,9 @@ pub fn answer(
     if fits == Some(false) && fills.is_none() && arguments.search.is_none() {
         remarks.extend(need.and_then(|need| by_batch(whole, need, capacity)));
     }
+    if fits.is_none() && need.is_some() && !is_unknown && arguments.search.is_none() {
+        remarks.push("--search finds the largest batch that leaves the margin".into());
+    }
     if fits == Some(false) && need.is_none() && !is_endless {
         remarks.push(
             "it did not complete without a limit either, so its need is only a lower bound".into(),
