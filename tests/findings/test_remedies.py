@@ -128,3 +128,17 @@ def test_one_long_input_is_compared_with_those_that_fitted(tried):
     assert (finding["cause"], finding["evidence"]["steps_fitted"]) == ("larger-input", 3)
     assert finding["remedies"][0]["divide_by"] == pytest.approx(4096 / 256, rel=0.1)
     assert finding["evidence"]["phase"] == "training"
+
+
+def test_the_loss_in_chunks_has_the_same_value_and_gradients(tried, node):
+    [code] = [it["code"] for it in tried[0]["dies_in_backward"]["remedies"] if "logits" in it["id"]]
+    comparison = """
+head, states = torch.nn.Linear(8, 50), torch.randn(3, 400, 8, requires_grad=True)
+targets = torch.randint(50, (3, 400))
+targets[0, :300] = -100
+plain = torch.nn.functional.cross_entropy(head(states).flatten(0, 1), targets.flatten())
+losses = plain, loss_in_chunks(head, states, targets)
+results = [(it, *torch.autograd.grad(it, [states, head.weight])) for it in losses]
+torch.testing.assert_close(*results)
+"""
+    node.python(f"import torch\n{code}\n{comparison}", record=False)
