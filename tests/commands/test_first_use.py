@@ -65,6 +65,7 @@ def test_the_page_shows_ranks_1_and_2_filling_gpu_0(node, tmp_path_factory):
     assert sorted(map(int, re.findall(r"rank [12] \(stray\) (\d+) MiB", tip))) == strays
 
 
+@pytest.mark.thorough
 def test_the_gate_opens_after_the_fix_and_the_baseline_shows_what_it_won(node, tmp_path_factory):
     bug, fix = (recording(Example(NAME, fixed), tmp_path_factory) for fixed in (False, True))
     node.run_report(bug.trace_dir, "--fail-on", "warning", status=1)

@@ -9,7 +9,12 @@ from harness.forked import run_each
 from harness.node import Node
 from harness.ranks import nccl_job
 
-pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("remedies-in-frameworks")]
+# The corpus replays such jobs, and `scripts/bench remedies` applies their settings.
+pytestmark = [
+    pytest.mark.torch,
+    pytest.mark.thorough,
+    pytest.mark.xdist_group("remedies-in-frameworks"),
+]
 
 PROGRAM = ROOT / "tests/programs/framework_jobs.py"
 # Each call, and then its cause, its phase, and the first setting that a remedy changes.

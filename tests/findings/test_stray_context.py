@@ -74,7 +74,7 @@ def test_spawned_ranks_whose_map_location_misses_the_device(case):
 @pytest.mark.parametrize(
     ("name", "cause", "text", "file"),
     [
-        ("constant-on-gpu-at-import", "import-time", 'to("cuda")', "preprocess.py"),
+        thorough("constant-on-gpu-at-import", "import-time", 'to("cuda")', "preprocess.py"),
         # empty_cache() comes first, but in this PyTorch it opens no context.
         thorough("call-before-set-device", "default-device", "mem_get_info", None),
         ("no-set-device", "default-device", ".cuda()", None),

@@ -105,6 +105,7 @@ for line in sys.stdin:
     assert "no step" in answer["summary"]
 
 
+@pytest.mark.thorough
 def test_a_loop_in_an_installed_package_is_cut_too_and_one_that_is_counted_on_is_not(node):
     node.write(
         "site-packages/runner.py", "def run(step):\n    for _ in range(10**7):\n        step()"

@@ -154,6 +154,7 @@ def test_each_rank_of_a_distributed_model(node, wrap, mebibytes):
             assert by_name(census["holders"])["model.reducer"]["bytes"] == 256 * MiB
 
 
+@pytest.mark.thorough
 def test_a_compiled_model(node):
     source = """
         import torch
@@ -174,6 +175,7 @@ def test_a_compiled_model(node):
     assert finding["culprit_site"]["line"] == line_of(script, "blame")
 
 
+@pytest.mark.thorough
 def test_lightning(node):
     source = """
         import lightning, torch

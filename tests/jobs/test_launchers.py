@@ -41,6 +41,7 @@ def assert_strays(report, script, *nodes):
 
 
 @pytest.mark.torch
+@pytest.mark.thorough
 def test_torchrun_on_two_nodes_gives_one_report(node):
     script = node.script("""
         import os, torch, torch.distributed as dist
@@ -136,6 +137,7 @@ def test_mp_spawn_with_loader_workers_and_a_pin_memory_thread(node):
 
 
 @pytest.mark.torch
+@pytest.mark.thorough
 def test_accelerate(node):
     script = node.script("""
         import torch

@@ -162,6 +162,7 @@ def test_short_jobs_one_after_the_other_are_not_ranks_of_one(node):
     assert [run["processes"] for run in [report["run"], *report["other_runs"]]] == [1] * 40
 
 
+@pytest.mark.thorough
 def test_the_reports_work_is_in_proportion_to_the_attempts(node):
     """Instructions are counted, as a busy machine changes every time."""
     program = node.compile("""

@@ -37,6 +37,7 @@ def test_the_fixed_demo_is_quiet(tmp_path):
 
 
 @pytest.mark.torch
+@pytest.mark.thorough
 def test_the_demo_runs_an_example_that_fails(tmp_path):
     text, report = demo(tmp_path, "--torch", "batch-too-big")
     assert "out-of-memory" in text

@@ -71,6 +71,7 @@ def test_on_simulated_gpus_it_says_so_and_passes_nothing_that_needs_hardware(nod
 
 
 @pytest.mark.torch
+@pytest.mark.thorough
 def test_a_runtime_that_goes_past_the_hooks_fails_its_check(node):
     node.configure(gpus=1, private_primary=1)
     check = node.start_python(SCRIPT, *PATIENT, record=False).wait_for("integrity")

@@ -69,6 +69,7 @@ def test_collectives_give_the_right_answers(node, env):
     assert all(a.imported_bytes == 0 and a.live_bytes < 300 * MiB for a in node.books().accounts)
 
 
+@pytest.mark.thorough
 def test_they_do_across_nodes_too(node):
     main = """
 def main(local):
