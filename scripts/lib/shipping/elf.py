@@ -81,7 +81,7 @@ def problems(built: Path, architecture: str) -> list[str]:
     for name in (project.LIBRARY, *project.PROGRAMS):
         found += portability_problems(built / name, architecture)
     for name in project.SIMULATOR:
-        # The simulated cuBLAS and cuDNN call the simulated runtime.
+        # The simulated libraries call each other.
         own = portability_problems(built / name, architecture)
-        found += [problem for problem in own if " needs cuda" not in problem]
+        found += [problem for problem in own if not re.search(" needs (cuda|cublas)", problem)]
     return found
