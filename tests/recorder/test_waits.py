@@ -116,7 +116,8 @@ def test_a_slow_census(node):
 
     assert float(job.stdout) < LONGEST_WAIT + 1
     outcomes = {(each["problem"], each["complete"]) for each in lines(node.trace(), "census")}
-    assert outcomes == {(None, False), ("busy", False)}
+    # A thread that is refused late may find the time for censuses spent, and not one under way.
+    assert {(None, False)} < outcomes <= {(None, False), ("busy", False), ("budget", False)}
 
 
 def test_the_guards_message_to_a_full_pipe(node):
