@@ -15,12 +15,11 @@ from rows import Effort, Row
 
 import devenv
 import extras
+import soundness
 
 WORK = Path(__file__).with_name("remedy_work.py")
 JOBS = re.findall(r'^    "([\w-]+)": lambda run', WORK.read_text(), re.MULTILINE)
 CARD_MIB, ROOMY_MIB = 8192, 400_000
-# What `gpuwatch fit --memory 8GiB` takes that card's driver and contexts to hold.
-OVERHEADS = {"RESERVED_MB": 408, "CONTEXT_MB": 137, "CONTEXT_SPREAD_MB": 0, "CONTEXT_GROWTH_MB": 0}
 # Each job's batch is chosen so that its tensors take so many times the card.
 EXCESSES = (1.0, 1.1, 1.4, 2.5)
 # A run's name, its job, its batch and its remedy.
@@ -35,8 +34,7 @@ def environment() -> dict[str, str]:
 
 def run_all(work: Path, mebibytes: int, runs: list[Run], *flags: str) -> dict[str, tuple[int, int]]:
     """The exit status and the peak of each run. One that ended in another error has status 2."""
-    card = OVERHEADS | {"GPUS": 1, "MEMORY_MB": mebibytes}
-    env = environment() | {f"GPUSIM_{name}": str(value) for name, value in card.items()}
+    env = environment() | soundness.sized_variables(mebibytes)
     env["GPUWATCH_DIR"] = "trace"
     simulate = [sys.executable, str(devenv.ROOT / "scripts/simulate"), "--no-build", "--torch"]
     command = [*simulate, *flags, "python", str(WORK), *map(json.dumps, runs)]

@@ -13,7 +13,8 @@ CONTEXT, H100_RESERVED = 668, 479
 
 def start_fit(node, *words, program=(GPUWATCH,), env=None, cwd=None):
     """Only `minicuda` is on its path, for jobs that need no PyTorch."""
-    clean = {name: None for name in node.env() if name.startswith(("GPUSIM_", "GPUWATCH_", "LD_"))}
+    usual = node.env(record=False)
+    clean = {name: None for name in usual if name.startswith(("GPUSIM_", "GPUWATCH_", "LD_"))}
     scratch = node.dir / "tmp"
     scratch.mkdir(exist_ok=True)
     own = {"PYTHONPATH": SIM / "site-packages", "TMPDIR": scratch, **(env or {})}

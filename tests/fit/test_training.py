@@ -147,24 +147,27 @@ def test_a_job_that_dies_in_its_first_pass_gets_a_batch_that_is_enough(node):
 
     remedy = report["findings"][0]["remedies"][0]
     assert (remedy["id"], remedy["enough"], remedy["at_least"]) == ("smaller-batch", True, False)
-    # docs/fit.md has the nearest card's overheads.
-    node.configure(gpus=1, memory_mb=2048, reserved_mb=408, context_mb=137, context_spread_mb=0)
-    batch = int(512 / remedy["divide_by"])
-    node.python(JOB, "plain", batch, 1, 3, record=False)
-    node.python(JOB, "plain", 2 * batch, 1, 3, record=False, status=1)
+    batch, card = int(512 / remedy["divide_by"]), soundness.sized_variables(2048)
+    node.python(JOB, "plain", batch, 1, 3, record=False, env=card)
+    node.python(JOB, "plain", 2 * batch, 1, 3, record=False, env=card, status=1)
 
 
-def test_no_remedy_is_enough_while_another_phase_is_too_large_as_well(node):
-    script = node.script("""
+@pytest.mark.parametrize(("evaluated", "enough"), [(8, True), (1024, None)])
+def test_no_remedy_is_enough_while_another_phase_is_too_large_as_well(node, evaluated, enough):
+    script = node.script(f"""
         import torch
-        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))).cuda()
+        widths = [8] + [512] * 8
+        model = torch.nn.Sequential(*map(torch.nn.Linear, widths, widths[1:])).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
         for _ in range(3):
-            model(torch.ones(1 << 20, 512, device="cuda")).sum().backward()
+            batch = torch.ones(1024, 1024, 8, device="cuda")
+            model(batch).sum().backward()
+            optimizer.step()
         for _ in range(3):
             with torch.no_grad():
-                model(torch.ones(1 << 20, 512, device="cuda"))
+                model(torch.ones({evaluated}, 1024, 8, device="cuda"))
         """)
     report = fit(node, "--memory", "4GiB", "--", torch_python(), script, status=DOES_NOT_FIT)
 
     remedies = report["findings"][0]["remedies"]
-    assert [it["enough"] for it in remedies if it["id"] == "smaller-batch"] == [None]
+    assert [it["enough"] for it in remedies if it["id"] == "smaller-batch"] == [enough]

@@ -20,6 +20,22 @@ CAPABILITIES = {"rtx2080-super": 75, "t4": 75, "rtx3060": 86}
 TOLERANCE = 0.05
 
 
+def card_variables(card: str, mebibytes: int) -> dict[str, str]:
+    """For a bare simulator with one GPU of this size, and with that card's overheads."""
+    _, reserved, context = CARDS[card]
+    settings = {
+        "GPUS": 1, "MEMORY_MB": mebibytes, "RESERVED_MB": reserved,
+        "CONTEXT_MB": context, "CONTEXT_SPREAD_MB": 0, "CONTEXT_GROWTH_MB": 0,
+        "CAPABILITY": CAPABILITIES[card],
+    }  # fmt: skip
+    return {f"GPUSIM_{name}": str(value) for name, value in settings.items()}
+
+
+def sized_variables(mebibytes: int) -> dict[str, str]:
+    """The same for `gpuwatch fit --memory`, at 8 GiB or less."""
+    return card_variables("rtx2080-super", mebibytes) | {"GPUSIM_CAPABILITY": "80"}
+
+
 @dataclass
 class Check:
     seed: int
@@ -62,14 +78,8 @@ def check(seeds: Iterable[int], work: Path) -> Iterator[Check]:
 
         def runs(source: str, card: str, mebibytes: float) -> bool:
             assert server.stdin and server.stdout
-            _, reserved, context = CARDS[card]
-            settings = {
-                "GPUS": 1, "MEMORY_MB": int(mebibytes), "RESERVED_MB": reserved,
-                "CONTEXT_MB": context, "CONTEXT_SPREAD_MB": 0, "CONTEXT_GROWTH_MB": 0,
-                "CAPABILITY": CAPABILITIES[card],
-            }  # fmt: skip
             kept = "\n".join(line for line in source.splitlines() if not line.endswith("# value"))
-            variables = {f"GPUSIM_{name}": str(value) for name, value in settings.items()}
+            variables = card_variables(card, int(mebibytes))
             print(json.dumps([kept, variables]), file=server.stdin, flush=True)
             return {"ran": True, "refused": False}[server.stdout.readline().strip()]
 

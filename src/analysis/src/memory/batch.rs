@@ -40,7 +40,7 @@ pub(super) fn of(
     };
     if let Some(&samples) = input.first() {
         let like_it = census.groups.iter().filter(|it| it.shape == *input);
-        let bytes = like_it.map(|it| it.bytes / it.count.max(1)).min();
+        let bytes = like_it.map(|it| it.bytes_each()).min();
         return Some(batch(samples, bytes.unwrap_or(0)));
     }
     let earlier = rehearsal.and_then(|it| it.batch.filter(|batch| batch.first == first));

@@ -20,6 +20,9 @@ const MOST_PARTS: u64 = 256;
 const MOST_SAMPLES: u64 = 1 << 22;
 /// A pass that was seen only in part is given one part in this many more than its estimate.
 const UNSEEN: u64 = 3;
+/// What autocast was seen to halve is scaled up by no more than this for the rest of the pass, which
+/// may be of other kinds of layer.
+const MOST_UNSEEN: f64 = 1.25;
 /// Logits are computed for this many positions at a time, or for fewer that take this much.
 const CHUNK: u64 = 256;
 const CHUNK_BYTES: u64 = 128 * MIB;
@@ -85,10 +88,7 @@ impl<'e> Planner<'e> {
         let weights = self
             .groups()
             .filter(|it| it.role == Some(TensorRole::Weights));
-        weights
-            .map(|it| it.bytes / it.count.max(1))
-            .max()
-            .unwrap_or(0)
+        weights.map(TensorGroup::bytes_each).max().unwrap_or(0)
     }
 
     fn for_kind(&self) -> Plan<'e> {
@@ -112,7 +112,6 @@ impl<'e> Planner<'e> {
                     scaled: rest + chunk + head,
                     scaled_seen: rest + chunk + head,
                     largest: chunk / LOGIT_COPIES,
-
                     ..need
                 }
             }
@@ -206,7 +205,7 @@ impl<'e> Planner<'e> {
             return None;
         }
         // Each block keeps its input, which is like the tensors that the blocks have the most of.
-        let each = |it: &TensorGroup| it.bytes / it.count.max(1);
+        let each = TensorGroup::bytes_each;
         let in_blocks = || {
             let is_large = |it: &&TensorGroup| it.bytes >= blocks.activations / LEAST_SHARE;
             let saved = self
@@ -263,7 +262,7 @@ impl<'e> Planner<'e> {
             .fitted
             .filter(|_| is_plain && step.stage() == Some(Stage::Forward));
         let whole = fitted.map_or(0.0, |it| it.size.forward as f64 * it.times);
-        let times = (whole / self.need.scaled_seen.max(1) as f64).clamp(1.0, 1.25);
+        let times = (whole / self.need.scaled_seen.max(1) as f64).clamp(1.0, MOST_UNSEEN);
         // Autocast keeps a 16-bit copy of each weight for the backward pass.
         let saved = ((training.halvable as f64 * times) as u64 / 2).checked_sub(half)?;
         Some((Change::MixedPrecision, self.need.less_scaled(saved)))

@@ -7,9 +7,11 @@ use gpuwatch_trace::{CensusMode, Kind, Ordinal};
 use super::{Outcome, guarded};
 use crate::census;
 use crate::elf::{Scope, Symbol, trampoline};
-use crate::recorder::{self, Call};
+use crate::ledger::TensorReport;
+use crate::recorder::{self, Call, EXPECTED};
 use crate::sources::cuda;
-use crate::state::ledger_state::{Request, TensorReport};
+use crate::stack::Label;
+use crate::state::ledger_state::Request;
 use crate::state::thread::Thread;
 
 /// The register that holds a `c10::Device`: its type, its ordinal, and six bytes of anything. As a
@@ -55,21 +57,26 @@ unsafe extern "C-unwind" fn report_usage(
         c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
         Scope::Next,
     );
-    let report = TensorReport {
+    let report = move |gpu, tid| TensorReport {
         address,
         bytes,
         allocated,
         reserved,
+        gpu,
+        tid,
     };
-    record(device, cuda::SUCCESS, |call, gpu| {
-        let label = call.thread.known_label();
-        if label.is_none_or(|label| call.ledger.queue_tensor(&label, gpu, report).is_none()) {
-            guarded(|| call.tensor(gpu, report));
-        }
-        if call.journal.config.census == CensusMode::Peaks && bytes > 0 {
-            guarded(|| census::at_tensor(call.recorder, allocated));
-        }
-    });
+    let is_expected = |gpu| EXPECTED.pass(&report(gpu, Thread::current().known_tid()));
+    if !cuda_ordinal(device).is_some_and(is_expected) {
+        record(device, cuda::SUCCESS, move |call, gpu| {
+            let queue = |label: Label| call.ledger.queue_tensor(&label, report(gpu, label.tid));
+            if call.thread.known_label().and_then(queue).is_none() {
+                guarded(|| call.tensor(report(gpu, call.thread.label().tid)));
+            }
+            if call.journal.config.census == CensusMode::Peaks && bytes > 0 {
+                guarded(|| census::at_tensor(call.recorder, allocated));
+            }
+        });
+    }
     // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
     unsafe {
         if let Some(next) =

@@ -24,7 +24,7 @@ impl Carried {
 }
 
 /// When a tensor was made, and how its site has gone. Ages are in steps.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Birth {
     age: u32,
     gains: u32,

@@ -4,24 +4,27 @@
 mod backing;
 mod births;
 mod blocks;
+mod cycle;
 mod drift;
 mod report;
 mod steps;
+mod tensors;
 
 use gpuwatch_trace::{GpuTotals, Kind, Micros, Ordinal, SiteId, SiteTotals};
 
 use crate::hash::Map;
 use crate::stack::Place;
-use crate::sys::prefetch;
 
 pub use backing::Mapping;
 use births::Carried;
 pub use births::{Birth, LiveTensor};
 use blocks::Blocks;
+pub use cycle::{Cycle, Expected};
 pub use drift::Drift;
 use drift::Watch;
 pub use report::Detail;
 pub use steps::{Callee, Tensor};
+pub use tensors::{Origin, TensorEvent, TensorReport};
 
 /// Keys are unique only within a space.
 #[derive(Clone, Copy)]
@@ -72,34 +75,6 @@ impl Release {
         } else {
             Self::Freed
         }
-    }
-}
-
-/// The totals that PyTorch gave for one GPU over a stretch of its reports.
-#[derive(Clone, Copy)]
-pub struct Reported {
-    pub gpu: Ordinal,
-    allocated: u64,
-    reserved: u64,
-    high: u64,
-    low: u64,
-}
-
-impl Reported {
-    pub fn none(gpu: Ordinal) -> Self {
-        Self {
-            gpu,
-            allocated: 0,
-            reserved: 0,
-            high: 0,
-            low: u64::MAX,
-        }
-    }
-
-    #[inline(always)]
-    pub fn add(&mut self, allocated: u64, reserved: u64) {
-        (self.allocated, self.reserved) = (allocated, reserved);
-        (self.high, self.low) = (self.high.max(allocated), self.low.min(allocated));
     }
 }
 
@@ -259,53 +234,8 @@ impl Ledger {
         Some(id)
     }
 
-    /// The caller of the pass that a row is in, or 0.
-    pub fn caller_of(&self, row: RowId) -> u32 {
-        self.rows[row as usize].place.caller
-    }
-
-    /// The bytes in a GPU's tensors.
-    pub fn tensor_level(&self, gpu: Ordinal) -> u64 {
-        self.account(gpu)
-            .map_or(0, |account| account.levels[1].live)
-    }
-
-    /// Starts loading what a tensor will need. The cache misses of a whole batch then overlap.
-    #[inline(always)]
-    pub fn expect_tensor(&self, address: u64, row: RowId) {
-        self.blocks[Space::Tensor as usize].expect(address);
-        let row = self.rows.as_ptr().wrapping_add(row as usize);
-        for offset in (0..size_of::<Row>()).step_by(64) {
-            prefetch(row.wrapping_byte_add(offset));
-        }
-    }
-
-    /// The block for a tensor that is about to be allocated, which is given its step.
-    #[inline(always)]
-    pub fn new_tensor(&mut self, bytes: u64, id: RowId, callee: Option<Callee>) -> Block {
-        let row = &mut self.rows[id as usize];
-        let tensor = Tensor {
-            place: row.place,
-            site: row.totals.site,
-            gpu: row.totals.gpu.unwrap_or(0),
-            bytes,
-            level: self.accounts[row.account].levels[1].live,
-        };
-        self.steps.allocate(&tensor, callee);
-        let is_new = std::mem::replace(&mut row.step, self.steps.number) != self.steps.number;
-        row.totals.steps += u64::from(is_new);
-        if is_new || row.totals.steps <= 1 {
-            row.totals.kept = row.totals.live;
-        }
-        let origin = self.steps.number as u32;
-        if is_new {
-            row.carried.note(row.totals.live, origin);
-        }
-        Block {
-            bytes,
-            row: id,
-            origin,
-        }
+    pub fn place_of(&self, row: RowId) -> Place {
+        self.rows[row as usize].place
     }
 
     /// False if there is no room to remember the block. It is then left out altogether.
@@ -444,22 +374,6 @@ impl Ledger {
         totals.peak = totals.peak.max(totals.live);
         totals.low = totals.low.min(totals.live);
         totals.backward_frees += u64::from(release == Some(Release::FreedByAutograd));
-    }
-
-    /// Whether samples list this GPU.
-    pub fn lists(&self, gpu: Ordinal) -> bool {
-        self.account(gpu).is_some()
-    }
-
-    /// Notes PyTorch's own totals. It allocates only if the GPU is not yet listed.
-    pub fn tensor_totals(&mut self, reported: Reported) {
-        if reported.low <= reported.high {
-            let tensors = self.totals(reported.gpu).tensors.get_or_insert_default();
-            (tensors.allocated, tensors.reserved) = (reported.allocated, reported.reserved);
-            tensors.peak = tensors.peak.max(reported.high);
-            tensors.high = tensors.high.max(reported.high);
-            tensors.low = tensors.low.min(reported.low);
-        }
     }
 
     fn watches(&mut self) -> impl Iterator<Item = (u64, &mut Watch)> {

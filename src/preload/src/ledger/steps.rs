@@ -150,9 +150,8 @@ impl Step {
 }
 
 impl Tracker {
-    /// `callee` is given wherever the caller differs from the last tensor's.
     #[inline(always)]
-    pub fn allocate(&mut self, tensor: &Tensor, callee: Option<Callee>) {
+    pub fn allocate(&mut self, tensor: &Tensor, callee: Callee) {
         if self.raised.is_some() || tensor.place.caller != self.inside {
             self.turn(tensor, callee);
         }
@@ -162,7 +161,7 @@ impl Tracker {
     }
 
     #[inline(never)]
-    fn turn(&mut self, tensor: &Tensor, callee: Option<Callee>) {
+    fn turn(&mut self, tensor: &Tensor, callee: Callee) {
         let place = tensor.place;
         if let Some(raised) = self.raised.take() {
             // cuDNN catches the error and tries another engine, with every tensor still there.
@@ -180,10 +179,10 @@ impl Tracker {
             Stage::Other => place.main != self.step.pass.place.main,
             _ => false,
         };
-        match callee {
-            _ if place.caller == self.inside || is_aside => {}
-            Some(callee) if place.caller != 0 => self.begin_pass(tensor, callee),
-            _ => self.inside = 0,
+        match place.caller {
+            caller if caller == self.inside || is_aside => {}
+            0 => self.inside = 0,
+            _ => self.begin_pass(tensor, callee),
         }
     }
 
@@ -257,7 +256,7 @@ impl Tracker {
     /// PyTorch has raised out-of-memory. `None` if the process has run no module.
     pub fn raise(&mut self, tensor: &Tensor, callee: Callee) -> Option<FailedStep> {
         let stage = tensor.place.stage;
-        self.turn(tensor, Some(callee));
+        self.turn(tensor, callee);
         if stage == Stage::Other && self.step.trained {
             self.finish();
         }
@@ -292,6 +291,19 @@ impl Tracker {
             trained: caller.trained,
             optimized: caller.optimized,
         })
+    }
+
+    /// The figures that go on rising while the same steps are repeated.
+    pub(super) fn counters(&mut self) -> impl Iterator<Item = &mut u64> {
+        let callers = self.callers.values_mut();
+        let counts = &mut self.counts;
+        callers
+            .flat_map(|it| [&mut it.finished, &mut it.trained, &mut it.optimized])
+            .chain([
+                &mut self.number,
+                &mut counts.finished,
+                &mut counts.recovered,
+            ])
     }
 
     /// Offers `write` each caller's largest step, if that has not been written.

@@ -1,13 +1,13 @@
 //! Allocations, frees and shares: finds the caller, and tells the ledger.
 
-use gpuwatch_trace::{Kind, Ordinal, Record, Share, ShareWay};
+use gpuwatch_trace::{Kind, Record, Share, ShareWay};
 
 use super::Call;
 use crate::journal::Priority;
-use crate::ledger::{Block, Release, Space};
+use crate::ledger::{Block, Release, Space, TensorReport};
 use crate::sources::cuda;
 use crate::stack::{self, Label, Rarity, native};
-use crate::state::ledger_state::{Caller, Decoded, Request, TensorReport};
+use crate::state::ledger_state::{Caller, Decoded, Request};
 
 const LARGE_BLOCK: u64 = 2 << 20;
 
@@ -78,13 +78,13 @@ impl Call {
     }
 
     /// For a tensor that could not be queued.
-    pub fn tensor(&self, gpu: Ordinal, report: TensorReport) {
+    pub fn tensor(&self, report: TensorReport) {
         let mut label = self.thread.label();
         if report.bytes > 0 && stack::is_unnamed_autograd(&label) {
             label = self.thread.relabel(true);
         }
         let caller = || self.caller(&label, &[]);
-        self.ledger.enter_tensor(&label, caller, gpu, report);
+        self.ledger.enter_tensor(&label, caller, report);
     }
 
     /// An export or import of memory, which can be what a context is for.

@@ -93,6 +93,12 @@ impl Thread {
         if label.tid == 0 { None } else { Some(label) }
     }
 
+    /// Zero until it has been asked for.
+    #[inline(always)]
+    pub fn known_tid(&self) -> u32 {
+        self.label.get().tid
+    }
+
     /// Asks the kernel again: threads can rename themselves.
     #[cold]
     pub fn fresh_label(&self) -> Label {

@@ -168,6 +168,10 @@ impl Request {
 }
 
 impl TensorGroup {
+    pub(crate) fn bytes_each(&self) -> u64 {
+        self.bytes / self.count.max(1)
+    }
+
     /// The refused tensor, if its shape is known.
     pub(super) fn refused(trace: &Trace, refused: &Refused) -> Option<Self> {
         let request = Request::of(trace, refused)?;

@@ -195,9 +195,9 @@ pub fn frames(is_main: bool) -> Frames {
     frames
 }
 
-/// A number for the outermost module that this thread is calling.
+/// A number for the outermost module that this thread is calling. It allocates nothing.
 pub fn module() -> Option<u32> {
-    let reader = reader()?;
+    let reader = found()?.reader.as_ref()?;
     let (thread, memory) = reader.own_thread()?;
     let call = Some(MODULE_CALL.load(Relaxed)).filter(|&code| code != 0)?;
     Some((walk::module(reader, &memory, thread, call)? >> 4) as u32)

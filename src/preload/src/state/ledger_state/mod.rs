@@ -14,11 +14,10 @@ use gpuwatch_trace::{
 use super::launches::Launches;
 use crate::hash::{Map, cache};
 use crate::journal::{Journal, Priority};
-use crate::ledger::{Block, ContextId, Detail, Ledger, Release, RowId, Space};
+use crate::ledger::{Block, ContextId, Detail, Expected, Ledger, Release, RowId, Space};
 use crate::stack::Place;
 use crate::sys;
 use site_cache::SiteCache;
-pub use tensors::TensorReport;
 
 /// What was asked for.
 #[derive(Clone, Copy)]
@@ -52,7 +51,9 @@ pub struct Caller<F> {
     pub site: F,
 }
 
-pub struct SharedLedger(Mutex<State>);
+pub struct SharedLedger {
+    state: Mutex<State>,
+}
 
 /// What every tensor touches comes first, to share cache lines with the lock.
 #[repr(C)]
@@ -75,10 +76,14 @@ struct State {
 }
 
 impl SharedLedger {
-    pub fn new(journal: &'static Journal, launches: &'static Launches) -> Self {
-        Self(Mutex::new(State {
+    pub fn new(
+        journal: &'static Journal,
+        launches: &'static Launches,
+        expected: &'static Expected,
+    ) -> Self {
+        let state = Mutex::new(State {
             site_cache: SiteCache::default(),
-            tensors: tensors::Queue::default(),
+            tensors: tensors::Queue::new(expected, journal.config.census),
             rows: Map::default(),
             ledger: Ledger::default(),
             import_shares: Map::default(),
@@ -88,13 +93,14 @@ impl SharedLedger {
             skipped_refusals: 0,
             journal,
             launches,
-        }))
+        });
+        Self { state }
     }
 
     /// Locks the ledger, and brings it up to date.
     #[inline(always)]
     fn lock(&self) -> MutexGuard<'_, State> {
-        let mut state = sys::lock(&self.0);
+        let mut state = sys::lock(&self.state);
         state.catch_up();
         state
     }
@@ -117,7 +123,7 @@ impl SharedLedger {
         gpu: Option<Ordinal>,
     ) -> (MutexGuard<'_, State>, Option<RowId>) {
         let key = caller.fingerprint ^ ((kind as u64) << 40 | gpu.map_or(1 << 32, u64::from));
-        let state = sys::lock(&self.0);
+        let state = sys::lock(&self.state);
         if let Some(&row) = state.rows.get(&key) {
             return (state, Some(row));
         }
@@ -144,7 +150,10 @@ impl SharedLedger {
         let (mut state, row) = self.row(caller, request.kind, request.gpu);
         state.catch_up();
         let block = row.map(|row| Block::new(bytes, row, owner));
-        let block = state.enter(space, key, block, from_python);
+        let block = block.filter(|&block| state.ledger.allocate(space, key, block, from_python));
+        if block.is_none() {
+            state.note_full();
+        }
         if let Some(block) = block.filter(|_| has_line) {
             let launches = state.launches.total();
             state.write_block(block, |line| {
@@ -225,22 +234,9 @@ fn end_driver_event(mut state: MutexGuard<'_, State>) {
 }
 
 impl State {
-    /// Enters a block in the ledger, and returns it if there was room for it and for its row.
-    #[inline(always)]
-    fn enter(
-        &mut self,
-        space: Space,
-        key: u64,
-        block: Option<Block>,
-        from_python: bool,
-    ) -> Option<Block> {
-        if let Some(block) = block
-            && self.ledger.allocate(space, key, block, from_python)
-        {
-            return Some(block);
-        }
+    #[cold]
+    fn note_full(&self) {
         let detail = "too many live blocks; further ones are left out of every figure";
         self.journal.note(Gap::Capacity, detail);
-        None
     }
 }

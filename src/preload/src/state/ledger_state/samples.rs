@@ -1,6 +1,7 @@
 //! When the ledger gets a sample in the trace, and the refusals that come with one.
 
 use std::cmp::Reverse;
+use std::sync::MutexGuard;
 
 use gpuwatch_trace::{self as trace, Fitted, Micros, Record, Refusal, Sample};
 
@@ -19,25 +20,28 @@ const ROW_BYTES: u64 = 220;
 impl SharedLedger {
     /// For the writer thread, which gives up in the end: a signal handler may be ending the
     /// process on the thread that has the lock.
-    fn try_for_a_while<T>(&self, work: impl FnOnce(&mut State) -> T) -> Option<T> {
+    fn lock_for_writer(&self) -> Option<MutexGuard<'_, State>> {
         let mut state = None;
         sys::poll_for(500 * MILLISECOND, || {
-            state = sys::try_lock(&self.0);
+            state = sys::try_lock(&self.state);
             state.is_some()
         });
-        let mut state = state?;
+        state
+    }
+
+    fn try_for_a_while<T>(&self, work: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let mut state = self.lock_for_writer()?;
         state.catch_up();
         Some(work(&mut state))
     }
 
     /// Allocations and frees so far. With `write_held`, a refusal that waits gets its line.
     pub fn poll_events(&self, write_held: bool) -> Option<u64> {
-        self.try_for_a_while(|state| {
-            if write_held {
-                state.write_held(Priority::Event);
-            }
-            state.events
-        })
+        let mut state = self.lock_for_writer()?;
+        if write_held {
+            state.write_held(Priority::Event);
+        }
+        Some(state.events + state.tensors.waiting())
     }
 
     pub fn dirty_rows(&self) -> Option<u64> {

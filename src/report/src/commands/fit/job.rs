@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use gpuwatch_analysis::words::{count, duration};
-use gpuwatch_analysis::{Finding, FindingId, Peaks, Rehearsal, Report, Severity};
+use gpuwatch_analysis::{Finding, FindingId, Peaks, Report, Severity};
 use gpuwatch_trace::{settings, variables};
 
 use super::input::Input;
@@ -19,7 +19,7 @@ use super::need::Need;
 use super::notes::{self, Notes};
 use super::options::FitArgs;
 use super::sandbox::{self, Sandbox};
-use super::simulator::{self, Books, Simulator};
+use super::simulator::{self, Books, Machine, Room, Simulator};
 use crate::Failure;
 use crate::load::Traces;
 use crate::terminal::complain;
@@ -56,7 +56,8 @@ pub struct Ran {
 
 pub struct Runner<'a> {
     pub arguments: &'a FitArgs,
-    pub simulator: Simulator,
+    pub machine: Machine,
+    simulator: Simulator,
     folder: &'a Path,
     /// The signal that asks this program to end, or 0.
     signal: Arc<AtomicUsize>,
@@ -65,7 +66,6 @@ pub struct Runner<'a> {
     sandbox: Sandbox,
     library_loops: Vec<String>,
     is_careful: bool,
-    rehearsal: Option<Rehearsal>,
 }
 
 /// The error for lack of GPU memory that the job did not get past.
@@ -135,21 +135,21 @@ impl Drop for Meter {
 impl<'a> Runner<'a> {
     pub fn new(
         arguments: &'a FitArgs,
-        simulator: Simulator,
+        machine: Machine,
         folder: &'a Path,
         signal: Arc<AtomicUsize>,
     ) -> Result<Self, Failure> {
         let cannot_keep = |error| Failure::new(format!("cannot keep the job's input: {error}"));
         Ok(Self {
             arguments,
-            simulator,
+            machine,
+            simulator: Simulator::stage(folder)?,
             folder,
             signal,
             input: Input::new(folder).map_err(cannot_keep)?,
             sandbox: Sandbox::choose(arguments),
             library_loops: Vec::new(),
             is_careful: false,
-            rehearsal: None,
         })
     }
 
@@ -157,7 +157,7 @@ impl<'a> Runner<'a> {
         &self,
         results: &Path,
         words: Vec<OsString>,
-        unlimited: bool,
+        machine: &Machine,
     ) -> io::Result<Command> {
         let (arguments, shared) = (self.arguments, results.join("shared"));
         ["notes", "gpus"]
@@ -168,11 +168,11 @@ impl<'a> Runner<'a> {
             .sandbox
             .command(arguments, results, &shared, preloads, words)?;
         self.simulator
-            .enter(&mut command, &shared.join("gpus"), unlimited);
+            .enter(&mut command, machine, &shared.join("gpus"));
         let is_offline = !arguments.allow_network && !arguments.no_sandbox;
         let is_unset = |(name, _): &(&str, &str)| is_offline && env::var_os(name).is_none();
         let census = env::var_os(settings::CENSUS).unwrap_or("peaks".into());
-        let card = self.simulator.machine.capacity();
+        let card = machine.capacity();
         let for_python = [
             (
                 "GPUWATCH_FIT_STEPS",
@@ -251,23 +251,20 @@ impl<'a> Runner<'a> {
     }
 
     /// `Err` in the inner result says why the sandbox could not be made.
-    fn attempt(&self, value: Option<u64>, unlimited: bool) -> Result<Result<Ran, String>, Failure> {
+    fn attempt(&self, value: Option<u64>, room: &Room) -> Result<Result<Ran, String>, Failure> {
         let cannot_run = |error| Failure::new(format!("cannot run the job: {error}"));
         let results = tempfile::tempdir_in(self.folder).map_err(cannot_run)?;
         let shared = results.path().join("shared");
         let (state, notes) = (shared.join("gpus"), shared.join("notes"));
         let with_value = value.map_or(String::new(), |value| format!(" with {value}"));
-        let how = match (unlimited, &self.rehearsal) {
-            (true, _) => ", without a limit",
-            (_, Some(_)) => ", up to its peak",
-            _ => "",
+        let (how, rehearsal) = match room {
+            Room::Card => ("", None),
+            Room::Unlimited => (", without a limit", None),
+            Room::Rehearsal(rehearsal) => (", up to its peak", Some(rehearsal.clone())),
         };
+        let machine = &self.machine.with(room);
         let label = format!("simulating the job{with_value}{how}");
-        let command = self.command(
-            results.path(),
-            self.arguments.command_with(value),
-            unlimited,
-        );
+        let command = self.command(results.path(), self.arguments.command_with(value), machine);
         let (ending, output) = command
             .and_then(|command| self.run_to_end(command, &notes, &label))
             .map_err(cannot_run)?;
@@ -285,7 +282,7 @@ impl<'a> Runner<'a> {
 
         let mut traces = Traces::new(vec![shared.join("trace")]);
         traces.set_redacted(self.arguments.redact);
-        traces.set_rehearsal(self.rehearsal.clone());
+        traces.set_rehearsal(rehearsal);
         let mut report = traces
             .refresh(false)
             .and_then(|()| traces.report(None))
@@ -300,9 +297,9 @@ impl<'a> Runner<'a> {
         (report.fit_command, report.hang) =
             (None, report.hang.filter(|_| ending == Ending::TimedOut));
         let hidden = fs::read_to_string(shared.join(sandbox::HIDDEN)).unwrap_or_default();
-        let (books, notes) = (self.simulator.books(&state)?, Notes::read(&notes));
+        let (books, notes) = (self.simulator.books(machine, &state)?, Notes::read(&notes));
         let need = (ending == Ending::Exited(0) && refusal(&report).is_none())
-            .then(|| Need::of(&state, &books, &self.simulator.machine, notes.unseen_bytes));
+            .then(|| Need::of(&state, &books, machine, notes.unseen_bytes));
         Ok(Ok(Ran {
             ending,
             notes,
@@ -316,21 +313,10 @@ impl<'a> Runner<'a> {
         }))
     }
 
-    /// Runs the job on a larger card, and weighs its remedies for the usual one.
-    pub fn rehearse(&mut self, rehearsal: Rehearsal) -> Result<Ran, Failure> {
-        let usual = self.simulator.machine;
-        self.simulator.machine = usual.larger_by(rehearsal.lent);
-        self.rehearsal = Some(rehearsal);
-        let ran = self.run(None, false);
-        (self.simulator.machine, self.rehearsal) = (usual, None);
-        ran
-    }
-
-    /// With `unlimited`, requests are granted though the GPU is full.
-    pub fn run(&mut self, value: Option<u64>, unlimited: bool) -> Result<Ran, Failure> {
+    pub fn run(&mut self, value: Option<u64>, room: &Room) -> Result<Ran, Failure> {
         let mut has_crashed = false;
         loop {
-            let ran = match self.attempt(value, unlimited)? {
+            let ran = match self.attempt(value, room)? {
                 Ok(ran) => ran,
                 Err(problem) => {
                     self.sandbox.fall_back(problem)?;

@@ -27,7 +27,7 @@ use crate::{Failure, output, render, view};
 use job::Runner;
 pub use options::{EXAMPLES, FitArgs};
 use search::Point;
-use simulator::{Machine, Simulator};
+use simulator::{Machine, Room};
 use trial::{Outcome, Tried};
 
 struct Trials<'a> {
@@ -37,13 +37,18 @@ struct Trials<'a> {
 
 impl Trials<'_> {
     fn capacity(&self) -> u64 {
-        self.runner.simulator.machine.capacity()
+        self.runner.machine.capacity()
     }
 
     /// Returns the trial's place.
     fn run(&mut self, value: Option<u64>, unlimited: bool) -> Result<usize, Failure> {
-        let ran = self.runner.run(value, unlimited)?;
-        let (machine, is_redacted) = (&self.runner.simulator.machine, self.runner.arguments.redact);
+        let room = if unlimited {
+            Room::Unlimited
+        } else {
+            Room::Card
+        };
+        let ran = self.runner.run(value, &room)?;
+        let (machine, is_redacted) = (&self.runner.machine, self.runner.arguments.redact);
         let tried = Tried::judge(ran, value, unlimited, machine, is_redacted);
         if let Some(value) = value {
             complain(&match &tried.outcome {
@@ -107,10 +112,10 @@ impl Trials<'_> {
         if let Some(rehearsal) =
             remedies::rehearsal(&self.all[decisive], &self.all[whole], self.capacity())
         {
-            let ran = self.runner.rehearse(rehearsal)?;
+            let ran = self.runner.run(None, &Room::Rehearsal(rehearsal))?;
             remedies::adopt(&mut self.all[decisive].ran.report, &ran.report);
         }
-        let (all, machine) = (&self.all, &self.runner.simulator.machine);
+        let (all, machine) = (&self.all, &self.runner.machine);
         let fit = verdict::answer(&all[decisive], &all[whole], all, machine, arguments);
         Ok(Report {
             fit: Some(fit),
@@ -131,8 +136,7 @@ fn simulate(arguments: &FitArgs, signal: Arc<AtomicUsize>) -> Result<Report, Fai
     });
     let folder = folder
         .map_err(|error| Failure::new(format!("cannot make a temporary directory: {error}")))?;
-    let simulator = Simulator::stage(machine, folder.path())?;
-    let runner = Runner::new(arguments, simulator, folder.path(), signal)?;
+    let runner = Runner::new(arguments, machine, folder.path(), signal)?;
     Trials {
         runner,
         all: Vec::new(),

@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpuwatch_analysis::Card;
+use gpuwatch_analysis::{Card, Rehearsal};
 use serde::Deserialize;
 
 use crate::{Failure, library};
@@ -53,6 +53,16 @@ pub struct Machine {
     pub name: Option<&'static str>,
     card: Card,
     pub gpus: u32,
+    is_unlimited: bool,
+}
+
+/// How much memory a run is given.
+pub enum Room {
+    Card,
+    /// Requests are granted though the GPU is full.
+    Unlimited,
+    /// A larger card, on which remedies are weighed for the usual one.
+    Rehearsal(Rehearsal),
 }
 
 impl Machine {
@@ -63,6 +73,7 @@ impl Machine {
                 .copied()
                 .unwrap_or_else(|| Card::sized(bytes.unwrap_or(0) >> 20)),
             gpus,
+            is_unlimited: false,
         }
     }
 
@@ -70,8 +81,12 @@ impl Machine {
         self.card.total << 20
     }
 
-    pub fn larger_by(mut self, bytes: u64) -> Self {
-        self.card.total += bytes >> 20;
+    pub fn with(mut self, room: &Room) -> Self {
+        match room {
+            Room::Card => {}
+            Room::Unlimited => self.is_unlimited = true,
+            Room::Rehearsal(rehearsal) => self.card.total += rehearsal.lent >> 20,
+        }
         self
     }
 
@@ -79,8 +94,9 @@ impl Machine {
         self.card.reserved << 20
     }
 
-    fn settings(&self) -> [(&'static str, u64); 7] {
-        [
+    /// Puts a command on this machine, which is kept in `state`.
+    fn configure(&self, command: &mut Command, state: &Path) {
+        let settings = [
             ("GPUSIM_GPUS", self.gpus.into()),
             ("GPUSIM_MEMORY_MB", self.card.total),
             ("GPUSIM_RESERVED_MB", self.card.reserved),
@@ -88,7 +104,11 @@ impl Machine {
             ("GPUSIM_CONTEXT_SPREAD_MB", 0),
             ("GPUSIM_CONTEXT_GROWTH_MB", 0),
             ("GPUSIM_CAPABILITY", self.card.capability.into()),
-        ]
+            ("GPUSIM_OVERCOMMIT", self.is_unlimited.into()),
+        ];
+        command
+            .envs(settings.map(|(name, value)| (name, value.to_string())))
+            .env("GPUSIM_DIR", state);
     }
 }
 
@@ -136,7 +156,6 @@ pub struct BookedRefusal {
 }
 
 pub struct Simulator {
-    pub machine: Machine,
     recorder: PathBuf,
     books: PathBuf,
     /// Has the libraries under their real names, for as long as this command runs.
@@ -171,7 +190,7 @@ fn prepend(name: &str, folder: PathBuf) -> OsString {
 }
 
 impl Simulator {
-    pub fn stage(machine: Machine, staged: &Path) -> Result<Self, Failure> {
+    pub fn stage(staged: &Path) -> Result<Self, Failure> {
         let ((books, parts), recorder) = (find()?, library::preloadable().map_err(Failure::new)?);
         let place = staged.display();
         if !library::fits_preload(staged) {
@@ -202,18 +221,10 @@ impl Simulator {
         };
         make().map_err(|error| Failure::new(format!("cannot write in {place}: {error}")))?;
         Ok(Self {
-            machine,
             recorder,
             books,
             staged: staged.to_owned(),
         })
-    }
-
-    fn configure(&self, command: &mut Command, state: &Path) {
-        let settings = self.machine.settings().into_iter();
-        command
-            .envs(settings.map(|(name, value)| (name, value.to_string())))
-            .env("GPUSIM_DIR", state);
     }
 
     /// What `LD_PRELOAD` must be. Where real GPUs are in reach, no search is left to chance.
@@ -238,11 +249,9 @@ impl Simulator {
         list
     }
 
-    /// Puts a command on a machine that is kept in `state`.
-    pub fn enter(&self, command: &mut Command, state: &Path, unlimited: bool) {
-        self.configure(command, state);
+    pub fn enter(&self, command: &mut Command, machine: &Machine, state: &Path) {
+        machine.configure(command, state);
         command
-            .env("GPUSIM_OVERCOMMIT", u8::from(unlimited).to_string())
             .env(
                 "LD_LIBRARY_PATH",
                 prepend("LD_LIBRARY_PATH", self.staged.join("searched")),
@@ -255,9 +264,9 @@ impl Simulator {
             .env_remove("CUDA_VISIBLE_DEVICES");
     }
 
-    pub fn books(&self, state: &Path) -> Result<Books, Failure> {
+    pub fn books(&self, machine: &Machine, state: &Path) -> Result<Books, Failure> {
         let mut command = Command::new(&self.books);
-        self.configure(&mut command, state);
+        machine.configure(&mut command, state);
         let failure =
             |why: String| Failure::new(format!("cannot read the simulator's books: {why}"));
         let printed = command

@@ -195,5 +195,8 @@ fn ledger(page: &mut Page, report: &Report, finding: &Finding, ledger: &Ledger) 
         Column::left("", 1),
     ];
     page.table(&columns, &rows.iter().map(cells).collect::<Vec<_>>());
-    ledger.census.iter().for_each(|census| page.census(census));
+    // `fit` has a better one, from the peak of the whole job.
+    if report.fit.as_ref().is_none_or(|fit| fit.census.is_none()) {
+        ledger.census.iter().for_each(|census| page.census(census));
+    }
 }

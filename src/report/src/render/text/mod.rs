@@ -67,7 +67,7 @@ pub fn write(report: &Report, style: &Style, out: &mut dyn Write) -> io::Result<
     out.write_all(page.text.as_bytes())
 }
 
-/// The verdict first, then what keeps the peak, then what was found on the way.
+/// The verdict first, then the findings with their fixes, then what keeps the peak.
 fn write_fit(page: &mut Page, report: &Report, answer: &Fit) {
     let color = match answer.fits {
         Some(true) if !answer.is_close => Color::Good,
@@ -87,9 +87,8 @@ fn write_fit(page: &mut Page, report: &Report, answer: &Fit) {
         page.heading("The end of the job's output");
         answer.output.iter().for_each(|line| page.code(2, line));
     }
-    answer.census.iter().for_each(|census| page.census(census));
-    page.gap();
     findings::write(page, report);
+    answer.census.iter().for_each(|census| page.census(census));
 }
 
 /// The exceptions that ended processes, each with its line. The verdict may have `said` the first.
