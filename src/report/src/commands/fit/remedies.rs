@@ -5,8 +5,9 @@ use gpuwatch_analysis::{Detail, FindingId, Label, Rehearsal, Report};
 use super::job::refusal;
 use super::trial::Tried;
 
-/// The larger card lacks this much of the job's peak: more than the allocator rounds by.
-const SHORT_BY: u64 = 4 << 20;
+/// The larger card lacks this much of the job's peak. That is more than cuBLAS's handle and its
+/// workspace, which a first backward pass makes at its very peak. A refused handle has no census.
+const SHORT_BY: u64 = 48 << 20;
 
 /// The run that would be refused at the job's peak, if it can say more than the `first` did.
 pub fn rehearsal(first: &Tried, whole: &Tried, capacity: u64) -> Option<Rehearsal> {
