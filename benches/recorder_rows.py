@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -149,24 +150,28 @@ def groups(work: Path, model: str, count: int) -> Iterator[Group]:
             yield started[0], started[1], started[2]
 
 
-def step_rows(name: str, steps: list[list[float]], effort: Effort) -> Iterator[Row]:
+def step_rows(name: str, steps: list[list[float]], effort: Effort) -> tuple[Row, Row]:
     """`steps` has each group's seconds without the recorder, with it, and without it again."""
     usual = median((bare + twin) / 2 for bare, _, twin in steps) * 1e6
+
+    def row(work: str, ratios: list[float], baseline: str, target: float | None) -> Row:
+        interval, rough = median_interval(ratios), effort is QUICK
+        return Row(work, usual * median(ratios), "µs", baseline, usual, target, interval, rough)
+
     recorded = [2 * ours / (bare + twin) for bare, ours, twin in steps]
     twins = [twin / bare for bare, _, twin in steps]
-    for work, ratios, baseline, target in (
-        (name, recorded, "no recorder", 1.01),
-        ("The same with no recorder, as a control", twins, "its twin", None),
-    ):
-        interval, rough = median_interval(ratios), effort is QUICK
-        yield Row(work, usual * median(ratios), "µs", baseline, usual, target, interval, rough)
+    return (
+        row(name, recorded, "no recorder", 1.01),
+        row("The same with no recorder, as a control", twins, "its twin", None),
+    )
 
 
 def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
     """A two-layer transformer trains with AdamW."""
-    empties, steps = [], []
+    empties, steps, varied = [], [], []
     for group in groups(work, "small", effort.torch_groups):
         steps.append(take_turns(group, "step", 8))
+        varied.append(take_turns(group, "varied", 6))
         group[2].seconds("history")
         bare, ours, history = take_turns(group, "empty", 1)
         empties.append((ours - bare, history - bare))
@@ -174,6 +179,7 @@ def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
     baseline = "`_record_memory_history`"
     yield Row("Added to `torch.empty` at 30 frames", ours, "ns", baseline, history, 0.33)
     yield from step_rows("A small training step", steps, effort)
+    yield replace(step_rows("With batches of random sizes", varied, effort)[0], target=None)
 
 
 def hugging_face(work: Path, effort: Effort) -> Iterator[Row]:

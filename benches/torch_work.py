@@ -5,13 +5,17 @@ started, each keeps to the first core that it may use.
 
     empty   `torch.empty` at 30 Python frames
     step    a training step of the model that the argument names: `small` or `gpt2`
+    varied  a step of `small` on a batch of a random size, so that no steps repeat
     history turns on PyTorch's own recorder, with Python stacks
 """
 
 import os
+import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import cycle
 
 import torch
 
@@ -40,15 +44,16 @@ def nested(frames: int, work: Callable[[], float]) -> Callable[[], float]:
     return work
 
 
-def small() -> Callable[[], None]:
+def small(sizes: tuple[int, ...] = (8,)) -> Callable[[], None]:
     layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 2).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.empty(8, 32, 128, device=DEVICE)
+    each = [torch.empty(size, 32, 128, device=DEVICE) for size in sizes]
+    batches = cycle(random.Random(0).choices(each, k=1000))
 
     def step() -> None:
         optimizer.zero_grad()
-        model(batch).square().mean().backward()
+        model(next(batches)).square().mean().backward()
         optimizer.step()
 
     return step
@@ -80,25 +85,37 @@ def history() -> float:
     return 0.0
 
 
-def main() -> None:
-    step, calls = (gpt2(), 2) if sys.argv[1] == "gpt2" else (small(), 5)
+def requests(warm_up: int) -> Iterator[tuple[str, bool]]:
+    """Each batch, and whether it is timed. One line runs them all, as each has its own sites."""
+    yield from [("step", False)] * warm_up
+    # Which core autograd's thread wakes on would otherwise swamp the difference.
+    core = min(os.sched_getaffinity(0))
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
+    yield from ((line.strip(), True) for line in sys.stdin)
 
-    def steps() -> float:
+
+def main() -> None:
+    fixed, calls = (gpt2(), 2) if sys.argv[1] == "gpt2" else (small(), 5)
+    varied = cache(lambda: small((6, 7, 8, 9, 10)))
+
+    def steps(step: Callable[[], None]) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             step()
         return (time.perf_counter() - start) / calls
 
-    # The module, `main` and `empties` are three of the frames.
-    batches = {"empty": nested(FRAMES - 3, empties), "step": steps, "history": history}
-    for _ in range(WARM_UP_STEPS // calls):
-        steps()
-    # Which core autograd's thread wakes on would otherwise swamp the difference.
-    core = min(os.sched_getaffinity(0))
-    for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), {core})
-    for line in sys.stdin:
-        print(batches[line.strip()](), flush=True)
+    batches = {
+        # The module, `main` and `empties` are three of the frames.
+        "empty": nested(FRAMES - 3, empties),
+        "step": partial(steps, fixed),
+        "varied": lambda: steps(varied()),
+        "history": history,
+    }
+    for name, is_timed in requests(WARM_UP_STEPS // calls):
+        seconds = batches[name]()
+        if is_timed:
+            print(seconds, flush=True)
     # Shutting PyTorch down takes a second, in each of dozens of processes.
     os._exit(0)
 
