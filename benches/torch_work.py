@@ -105,7 +105,7 @@ def main() -> None:
             step()
         return (time.perf_counter() - start) / calls
 
-    batches = {
+    batches: dict[str, Callable[[], float]] = {
         # The module, `main` and `empties` are three of the frames.
         "empty": nested(FRAMES - 3, empties),
         "step": partial(steps, fixed),
