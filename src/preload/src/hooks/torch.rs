@@ -10,7 +10,6 @@ use crate::elf::{Scope, Symbol, trampoline};
 use crate::ledger::TensorReport;
 use crate::recorder::{self, Call, EXPECTED};
 use crate::sources::cuda;
-use crate::stack::Label;
 use crate::state::ledger_state::Request;
 use crate::state::thread::Thread;
 
@@ -25,21 +24,36 @@ fn cuda_ordinal(device: Device) -> Option<Ordinal> {
 }
 
 /// A forked child that drops its parent's tensors does not use CUDA, so this starts no recorder.
-/// Not inlined: the frame that calls PyTorch must hold nothing to drop.
-#[inline(never)]
-fn record(device: Device, status: cuda::Status, handle: impl FnOnce(&Call, Ordinal)) {
+#[inline(always)]
+fn record(status: cuda::Status, handle: impl FnOnce(&Call)) {
     let (name, thread) = ("c10::cuda::CUDACachingAllocator", Thread::current());
-    if let Some(gpu) = cuda_ordinal(device)
-        && !thread.inside.replace(true)
-    {
+    if !thread.inside.replace(true) {
         let outcome = Outcome {
             thread,
             name,
             status,
         };
-        outcome.tell(recorder::current(), |call| handle(call, gpu));
+        outcome.tell(recorder::current(), handle);
         thread.inside.set(false);
     }
+}
+
+/// A report that is not the next of a cycle, or needs its stack.
+/// Not inlined: the frame that calls PyTorch must hold nothing to drop.
+#[inline(never)]
+fn record_tensor(mut report: TensorReport) {
+    record(cuda::SUCCESS, |call| {
+        let label = call.thread.known_label();
+        if label.is_none_or(|label| call.ledger.queue_tensor(&label, report).is_none()) {
+            guarded(|| {
+                report.tid = call.thread.label().tid;
+                call.tensor(report);
+            });
+        }
+        if call.journal.config.census == CensusMode::Peaks && report.bytes > 0 {
+            guarded(|| census::at_tensor(call.recorder, report.allocated));
+        }
+    });
 }
 
 #[cfg_attr(
@@ -57,25 +71,18 @@ unsafe extern "C-unwind" fn report_usage(
         c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
         Scope::Next,
     );
-    let report = move |gpu, tid| TensorReport {
-        address,
-        bytes,
-        allocated,
-        reserved,
-        gpu,
-        tid,
-    };
-    let is_expected = |gpu| EXPECTED.pass(&report(gpu, Thread::current().known_tid()));
-    if !cuda_ordinal(device).is_some_and(is_expected) {
-        record(device, cuda::SUCCESS, move |call, gpu| {
-            let queue = |label: Label| call.ledger.queue_tensor(&label, report(gpu, label.tid));
-            if call.thread.known_label().and_then(queue).is_none() {
-                guarded(|| call.tensor(report(gpu, call.thread.label().tid)));
-            }
-            if call.journal.config.census == CensusMode::Peaks && bytes > 0 {
-                guarded(|| census::at_tensor(call.recorder, allocated));
-            }
-        });
+    if let Some(gpu) = cuda_ordinal(device) {
+        let report = TensorReport {
+            address,
+            bytes,
+            allocated,
+            reserved,
+            gpu,
+            tid: Thread::current().known_tid(),
+        };
+        if !EXPECTED.pass(&report) {
+            record_tensor(report);
+        }
     }
     // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
     unsafe {
@@ -101,10 +108,12 @@ unsafe extern "C-unwind" fn report_out_of_memory(
         c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE",
         Scope::Next,
     );
-    record(device, cuda::OUT_OF_MEMORY, |call, gpu| {
+    if let Some(gpu) = cuda_ordinal(device) {
         let request = Request::new(Kind::Tensor, Some(gpu), bytes);
-        guarded(|| call.refused(request, Some((allocated, reserved))));
-    });
+        record(cuda::OUT_OF_MEMORY, |call| {
+            guarded(|| call.refused(request, Some((allocated, reserved))));
+        });
+    }
     // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
     unsafe {
         if let Some(next) = NEXT.function::<unsafe extern "C-unwind" fn(u64, u64, u64, Device)>() {
