@@ -18,6 +18,8 @@ HERE = Path(__file__).resolve().parent
 LIBRARY = devenv.RELEASE / "libgpuwatch.so"
 # Every order of three. No process has two turns running, as the second would find its caches warm.
 ORDERS = [(0, 1, 2), (0, 2, 1), (2, 0, 1), (2, 1, 0), (1, 2, 0), (1, 0, 2)]
+# So many groups do for a figure that need not be known to a fraction of 1%.
+ROUGH_GROUPS = 15
 
 
 @cache
@@ -171,6 +173,8 @@ def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
     empties, steps, varied = [], [], []
     for group in groups(work, "small", effort.torch_groups):
         steps.append(take_turns(group, "step", 8))
+        if len(varied) == ROUGH_GROUPS:
+            continue
         varied.append(take_turns(group, "varied", 6))
         group[2].seconds("history")
         bare, ours, history = take_turns(group, "empty", 1)

@@ -32,8 +32,8 @@ class Effort:
 
 FULL = Effort(
     driver_rounds=5,
-    torch_groups=21,
-    gpt2_groups=6,
+    torch_groups=60,
+    gpt2_groups=24,
     trace_megabytes=1000,
     reports=3,
     censuses=3,

@@ -8,9 +8,9 @@ use super::{Outcome, guarded};
 use crate::census;
 use crate::elf::{Scope, Symbol, trampoline};
 use crate::ledger::TensorReport;
-use crate::recorder::{self, Call, EXPECTED};
+use crate::recorder::{self, Call};
 use crate::sources::cuda;
-use crate::state::ledger_state::Request;
+use crate::state::ledger_state::{EXPECTED, Request};
 use crate::state::thread::Thread;
 
 /// The register that holds a `c10::Device`: its type, its ordinal, and six bytes of anything. As a
@@ -80,7 +80,7 @@ unsafe extern "C-unwind" fn report_usage(
             gpu,
             tid: Thread::current().known_tid(),
         };
-        if !EXPECTED.pass(&report) {
+        if !EXPECTED.pass(&report, 0) {
             record_tensor(report);
         }
     }

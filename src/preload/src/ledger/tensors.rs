@@ -19,12 +19,14 @@ pub struct TensorReport {
 }
 
 /// What the thread's stack adds to a report.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Origin {
-    /// `model` is asked for only where the caller differs from the last tensor's.
     Made {
         row: RowId,
         from_python: bool,
+        /// From its address hash, and never 0.
+        stack: u32,
+        /// It is asked for only where the caller may differ from the last tensor's.
         model: u32,
     },
     Freed(Release),
@@ -40,7 +42,7 @@ impl Origin {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct TensorEvent {
     pub report: TensorReport,
     pub origin: Origin,
@@ -78,6 +80,7 @@ impl Ledger {
                 row,
                 from_python,
                 model,
+                ..
             } => {
                 let tid = report.tid;
                 let block = self.new_tensor(report.bytes as u64, row, Callee { model, tid });

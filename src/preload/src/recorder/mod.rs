@@ -18,7 +18,6 @@ use gpuwatch_trace::{Failure, Ordinal, Process, Record, ShareWay, SiteId};
 
 use crate::config::Config;
 use crate::journal::{Journal, Priority, Seen};
-use crate::ledger::Expected;
 use crate::sources::cuda::{self, Status};
 use crate::state::{
     call_sites::CallSites, captures::Captures, censuses::Censuses, contexts::Contexts,
@@ -28,9 +27,6 @@ use crate::state::{
 
 pub use lifetime::{after_fork_in_child, contain, current, own, start};
 pub use surveys::finish_surveys_at_exit;
-
-/// Apart from the recorder, so that a hook needs no pointer to reach it.
-pub static EXPECTED: Expected = Expected::new();
 
 pub struct Recorder {
     pub journal: &'static Journal,
@@ -74,7 +70,7 @@ impl Recorder {
         let identity = leak(Identity::new(journal, first_line));
         Self {
             journal,
-            ledger: SharedLedger::new(journal, launches, &EXPECTED),
+            ledger: SharedLedger::new(journal, launches),
             sites: CallSites::new(journal, identity),
             contexts: Contexts::default(),
             launches,

@@ -24,7 +24,8 @@ const MOST_EVENTS: usize = 1 << 15;
 const LEAST_REPEATS: usize = 16;
 /// The most that PyTorch's allocator calls small.
 const SMALL: i64 = 1 << 20;
-const LAPS_BETWEEN_CHECKS: u64 = 64;
+/// After so many comes one in which every stack is read in full.
+const UNCHECKED_LAPS: u64 = 63;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -38,10 +39,9 @@ pub struct Cycle {
     phase: Phase,
     expected: &'static Expected,
     lap: Vec<TensorEvent>,
-    /// The job's lap, and the place in it of the next event while `expected` is closed.
-    laps: u64,
-    place: usize,
-    /// How many events of all laps the ledger has heard of.
+    /// How many events of all laps the job has had, less those that `expected` has counted.
+    played: u64,
+    /// How many the ledger has heard of.
     entered: u64,
     /// Hashes of the events of the step under way, and of the latest steps, newest first.
     step: u64,
@@ -64,8 +64,7 @@ impl Cycle {
             phase: Phase::Watching,
             expected,
             lap: Vec::new(),
-            laps: 0,
-            place: 0,
+            played: 0,
             entered: 0,
             step: 0,
             steps: Vec::new(),
@@ -80,38 +79,40 @@ impl Cycle {
 
     /// Ends the cycle. Events that were deferred are still to be entered.
     pub fn stop(&mut self) {
-        self.place = self.expected.close().unwrap_or(self.place);
+        self.played += self.expected.close().unwrap_or(0);
         self.steps.clear();
         if self.phase != Phase::Off {
             self.phase = Phase::Watching;
         }
     }
 
-    /// Whether this is a lap in which every stack is to be read in full.
+    /// Whether the next event is in a lap that is checked.
     #[inline(always)]
     pub fn is_checking(&self) -> bool {
-        self.phase == Phase::Following && (self.laps + 1).is_multiple_of(LAPS_BETWEEN_CHECKS)
+        let laps = || (self.entered + self.deferred()) / self.lap.len().max(1) as u64;
+        self.phase == Phase::Following && laps() % (UNCHECKED_LAPS + 1) == UNCHECKED_LAPS
     }
 
     /// Takes an event if it is the next of the cycle. It cannot allocate or panic.
     #[inline(always)]
     pub fn defer(&mut self, event: &TensorEvent) -> bool {
-        let is_next = self.phase == Phase::Following && self.advance(event);
-        if is_next && !self.is_checking() {
-            self.expected.open(self.place);
+        self.phase == Phase::Following && self.advance(event) && {
+            let since_check = self.played % ((UNCHECKED_LAPS + 1) * self.lap.len().max(1) as u64);
+            self.played -= since_check;
+            self.expected.open(since_check);
+            true
         }
-        is_next
     }
 
     fn advance(&mut self, event: &TensorEvent) -> bool {
-        self.place = self.expected.close().unwrap_or(self.place);
-        if self.place == self.lap.len() {
-            (self.laps, self.place) = (self.laps + 1, 0);
-        }
-        let is_next = self.lap.get(self.place) == Some(event);
+        self.played += self.expected.close().unwrap_or(0);
+        let place = self.played as usize % self.lap.len().max(1);
+        let is_next = self.lap.get(place).is_some_and(|next| {
+            (next.report, next.origin.row()) == (event.report, event.origin.row())
+        });
         if is_next {
-            self.place += 1;
-        } else if self.expected.would_pass(self.place, &event.report) {
+            self.played += 1;
+        } else if self.expected.is_at(place, &event.report, 0) {
             // Another line makes just the same tensor, so this job's lines cannot be inferred.
             self.give_up();
         } else {
@@ -123,8 +124,7 @@ impl Cycle {
     /// How many events the ledger has yet to hear of.
     #[inline(always)]
     pub fn deferred(&self) -> u64 {
-        let place = self.expected.place().unwrap_or(self.place);
-        self.laps * self.lap.len() as u64 + place as u64 - self.entered
+        self.played + self.expected.count().unwrap_or(0) - self.entered
     }
 
     /// Enters so many deferred events. False if the ledger had no room for one.
@@ -186,7 +186,7 @@ impl Cycle {
                 self.steps.insert(0, std::mem::take(&mut self.step));
                 if let Some(steps_left) = period(&self.steps) {
                     self.lap.clear();
-                    (self.laps, self.place, self.entered) = (0, 0, 0);
+                    (self.played, self.entered) = (0, 0);
                     self.phase = Phase::Recording { steps_left };
                 }
             }
@@ -201,10 +201,13 @@ impl Cycle {
         self.expected.set(self.lap.iter().map(|event| {
             let TensorEvent { report, origin } = event;
             let Origin::Made {
-                row, from_python, ..
+                row,
+                from_python,
+                stack,
+                ..
             } = *origin
             else {
-                return Some(report);
+                return (report, 0);
             };
             // A job takes another way in its own loop, so each line there is a part by itself.
             let place = ledger.place_of(row);
@@ -212,7 +215,7 @@ impl Cycle {
             let part = Some((place.stage, place.caller, line, report.tid));
             let begins_part = std::mem::replace(&mut latest, part) != part;
             let needs_stack = begins_part || from_python && report.bytes > SMALL;
-            (!needs_stack).then_some(report)
+            (report, if needs_stack { stack } else { 0 })
         }));
         self.phase = Phase::Following;
     }

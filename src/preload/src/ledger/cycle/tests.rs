@@ -67,6 +67,7 @@ impl Job {
         let origin = Origin::Made {
             row,
             from_python: row != BACKWARD,
+            stack: row + 1,
             model: 0,
         };
         self.report(address, bytes, origin);
@@ -127,9 +128,12 @@ impl Recorder {
     }
 
     fn take(&mut self, event: &TensorEvent) {
-        if self.cycle.expected.pass(&event.report) {
+        let (expected, stack) = (self.cycle.expected, event.origin.row().map(|row| row + 1));
+        if expected.pass(&event.report, 0) {
             self.without_stack += 1;
-        } else if !self.cycle.defer(event) {
+        } else if !stack.is_some_and(|stack| expected.pass(&event.report, stack))
+            && !self.cycle.defer(event)
+        {
             self.queue.push(*event);
         }
         if self.queue.len() == 50 {
@@ -216,13 +220,14 @@ fn steps_that_accumulate_gradients_are_one_lap() {
         (0..200).for_each(|step| job.train(TRAINING + 1, 512, step % accumulated == 0));
         let cycle = Recorder::of(&job).cycle;
         // It takes two laps or 18 steps to see the cycle, and one more lap to record it.
-        assert!(cycle.laps * accumulated.max(2) >= 130, "{accumulated}");
+        let laps = cycle.entered / cycle.lap.len() as u64;
+        assert!(laps * accumulated.max(2) >= 130, "{accumulated}");
     }
 }
 
 #[test]
 fn a_line_that_takes_anothers_place_is_found_and_nothing_is_inferred_again() {
-    for (bytes, most_misplaced) in [(SMALL, 2 * 2 * LAPS_BETWEEN_CHECKS), (SMALL + 512, 0)] {
+    for (bytes, most_misplaced) in [(SMALL, 2 * 2 * 64), (SMALL + 512, 0)] {
         let mut job = Job::default();
         for layer in [TRAINING + 1, TWIN_LAYER, TRAINING + 1, TWIN_LAYER] {
             (0..300).for_each(|_| job.train(layer, bytes, true));

@@ -14,10 +14,11 @@ use gpuwatch_trace::{
 use super::launches::Launches;
 use crate::hash::{Map, cache};
 use crate::journal::{Journal, Priority};
-use crate::ledger::{Block, ContextId, Detail, Expected, Ledger, Release, RowId, Space};
+use crate::ledger::{Block, ContextId, Detail, Ledger, Release, RowId, Space};
 use crate::stack::Place;
 use crate::sys;
 use site_cache::SiteCache;
+pub use tensors::EXPECTED;
 
 /// What was asked for.
 #[derive(Clone, Copy)]
@@ -51,9 +52,7 @@ pub struct Caller<F> {
     pub site: F,
 }
 
-pub struct SharedLedger {
-    state: Mutex<State>,
-}
+pub struct SharedLedger(Mutex<State>);
 
 /// What every tensor touches comes first, to share cache lines with the lock.
 #[repr(C)]
@@ -76,14 +75,10 @@ struct State {
 }
 
 impl SharedLedger {
-    pub fn new(
-        journal: &'static Journal,
-        launches: &'static Launches,
-        expected: &'static Expected,
-    ) -> Self {
-        let state = Mutex::new(State {
+    pub fn new(journal: &'static Journal, launches: &'static Launches) -> Self {
+        Self(Mutex::new(State {
             site_cache: SiteCache::default(),
-            tensors: tensors::Queue::new(expected, journal.config.census),
+            tensors: tensors::Queue::new(journal.config.census),
             rows: Map::default(),
             ledger: Ledger::default(),
             import_shares: Map::default(),
@@ -93,14 +88,13 @@ impl SharedLedger {
             skipped_refusals: 0,
             journal,
             launches,
-        });
-        Self { state }
+        }))
     }
 
     /// Locks the ledger, and brings it up to date.
     #[inline(always)]
     fn lock(&self) -> MutexGuard<'_, State> {
-        let mut state = sys::lock(&self.state);
+        let mut state = sys::lock(&self.0);
         state.catch_up();
         state
     }
@@ -123,7 +117,7 @@ impl SharedLedger {
         gpu: Option<Ordinal>,
     ) -> (MutexGuard<'_, State>, Option<RowId>) {
         let key = caller.fingerprint ^ ((kind as u64) << 40 | gpu.map_or(1 << 32, u64::from));
-        let state = sys::lock(&self.state);
+        let state = sys::lock(&self.0);
         if let Some(&row) = state.rows.get(&key) {
             return (state, Some(row));
         }

@@ -23,7 +23,7 @@ impl SharedLedger {
     fn lock_for_writer(&self) -> Option<MutexGuard<'_, State>> {
         let mut state = None;
         sys::poll_for(500 * MILLISECOND, || {
-            state = sys::try_lock(&self.state);
+            state = sys::try_lock(&self.0);
             state.is_some()
         });
         state

@@ -16,6 +16,9 @@ use crate::sys;
 
 const BATCH: usize = 256;
 
+/// Apart from the recorder, so that a hook needs no pointer to reach it.
+pub static EXPECTED: Expected = Expected::new();
+
 #[repr(C)]
 pub struct Queue {
     /// A batch, and the tensor that ends it. It is empty while a cycle is followed.
@@ -30,8 +33,8 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(expected: &'static Expected, census: CensusMode) -> Self {
-        let mut cycle = Cycle::new(expected);
+    pub fn new(census: CensusMode) -> Self {
+        let mut cycle = Cycle::new(&EXPECTED);
         // Those censuses are timed by every tensor.
         if census == CensusMode::Peaks {
             cycle.give_up();
@@ -46,13 +49,24 @@ impl Queue {
     }
 
     #[inline(always)]
-    fn made(&mut self, row: RowId, from_python: bool, caller: u32) -> Origin {
+    fn made(&mut self, hash: u64, row: RowId, from_python: bool, caller: u32) -> Origin {
         let may_begin_pass = std::mem::replace(&mut self.caller, caller) != caller && caller != 0;
         Origin::Made {
             row,
             from_python,
+            stack: short(hash),
             model: may_begin_pass.then(python::module).flatten().unwrap_or(0),
         }
+    }
+
+    /// Tensors may now pass unseen, so the next that is seen may have any caller.
+    #[inline(always)]
+    fn defer(&mut self, event: &TensorEvent) -> bool {
+        let is_deferred = self.cycle.defer(event);
+        if is_deferred {
+            self.caller = 0;
+        }
+        is_deferred
     }
 
     /// The events that the ledger has yet to hear of.
@@ -67,25 +81,33 @@ fn address_hash(label: &Label, gpu: Ordinal) -> u64 {
     stack::address_hash(label) ^ u64::from(gpu)
 }
 
+#[inline(always)]
+fn short(hash: u64) -> u32 {
+    hash as u32 | 1
+}
+
 impl SharedLedger {
     /// Queues a tensor, or returns `None` if it needs [`Self::enter_tensor`]. It cannot allocate,
     /// panic or set `errno`, and so needs no guard around it.
     #[inline(always)]
     pub fn queue_tensor(&self, label: &Label, report: TensorReport) -> Option<()> {
         let hash = (report.bytes > 0).then(|| address_hash(label, report.gpu));
-        let state = &mut *sys::try_lock(&self.state)?;
+        if hash.is_some_and(|hash| EXPECTED.pass(&report, short(hash))) {
+            return Some(());
+        }
+        let state = &mut *sys::try_lock(&self.0)?;
         let queue = &mut state.tensors;
         let room = queue.room.checked_sub(1)?;
         let origin = match hash {
             Some(_) if queue.cycle.is_checking() => return None,
             Some(hash) => {
                 let (row, from_python, caller) = state.site_cache.row(hash, report.bytes as u64)?;
-                queue.made(row, from_python, caller)
+                queue.made(hash, row, from_python, caller)
             }
             None => Origin::Freed(Release::by(label.autograd)),
         };
         let event = TensorEvent { report, origin };
-        if !queue.cycle.defer(&event) {
+        if !queue.defer(&event) {
             queue.room = room;
             queue.events.push(event);
             // Unlocking waits for that store, so a later one must find its line in the cache.
@@ -103,7 +125,7 @@ impl SharedLedger {
     ) {
         if report.bytes <= 0 {
             let origin = Origin::Freed(Release::by(label.autograd));
-            return sys::lock(&self.state).enter_tensor(TensorEvent { report, origin });
+            return sys::lock(&self.0).enter_tensor(TensorEvent { report, origin });
         }
         let (hash, caller) = (address_hash(label, report.gpu), caller());
         let from_python = caller.from_python;
@@ -113,7 +135,7 @@ impl SharedLedger {
         };
         let caller = state.ledger.place_of(row).caller;
         state.site_cache.checked(hash, row, from_python, caller);
-        let origin = state.tensors.made(row, from_python, caller);
+        let origin = state.tensors.made(hash, row, from_python, caller);
         state.enter_tensor(TensorEvent { report, origin });
     }
 
@@ -150,7 +172,7 @@ impl SharedLedger {
 
 impl State {
     fn enter_tensor(&mut self, event: TensorEvent) {
-        if !self.tensors.cycle.defer(&event) {
+        if !self.tensors.defer(&event) {
             self.tensors.events.push(event);
             self.catch_up();
         }
