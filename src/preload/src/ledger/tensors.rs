@@ -40,6 +40,15 @@ impl Origin {
             Self::Freed(_) => None,
         }
     }
+
+    /// 0 if it was not asked for.
+    #[inline(always)]
+    pub fn model(self) -> u32 {
+        match self {
+            Self::Made { model, .. } => model,
+            Self::Freed(_) => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

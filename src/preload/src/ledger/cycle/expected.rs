@@ -22,7 +22,7 @@ pub struct Expected {
     signatures: [AtomicU64; MOST_EVENTS],
 }
 
-/// `stack` is 0 for a report that passes without one.
+/// `stack` is 0 for a report that passes without one. At a pass's first, it has the module too.
 #[inline(always)]
 fn signature(report: &TensorReport, stack: u32) -> u64 {
     let thread = u64::from(report.tid) << 32 | u64::from(report.gpu);
@@ -72,7 +72,7 @@ impl Expected {
 
     /// The reports since the last lap that was checked. `None` while it is closed.
     #[inline(always)]
-    pub(super) fn count(&self) -> Option<u64> {
+    pub fn count(&self) -> Option<u64> {
         self.count_of(self.cursor.load(Relaxed))
     }
 

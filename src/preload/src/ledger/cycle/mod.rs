@@ -30,7 +30,7 @@ const UNCHECKED_LAPS: u64 = 63;
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Watching,
-    Recording { steps_left: usize },
+    Recording { period: usize, steps: usize },
     Following,
     Off,
 }
@@ -109,6 +109,7 @@ impl Cycle {
         let place = self.played as usize % self.lap.len().max(1);
         let is_next = self.lap.get(place).is_some_and(|next| {
             (next.report, next.origin.row()) == (event.report, event.origin.row())
+                && [0, event.origin.model()].contains(&next.origin.model())
         });
         if is_next {
             self.played += 1;
@@ -160,19 +161,20 @@ impl Cycle {
             self.begin_step(ledger);
         }
         match self.phase {
-            Phase::Watching => {
-                let row = event.origin.row().map_or(0, u64::from);
-                let report = &event.report;
-                self.step = mix(self.step ^ report.address, report.allocated ^ row << 44);
-            }
-            Phase::Recording { .. } => self.record(event),
+            Phase::Watching | Phase::Recording { .. } => self.note(event),
             Phase::Following => self.entered += u64::from(self.advance(event)),
             Phase::Off => {}
         }
         had_room
     }
 
-    fn record(&mut self, event: &TensorEvent) {
+    #[inline(always)]
+    fn note(&mut self, event @ TensorEvent { report, origin }: &TensorEvent) {
+        let source = u64::from(origin.row().unwrap_or(0)) << 44 ^ u64::from(origin.model());
+        self.step = mix(self.step ^ report.address, report.allocated ^ source);
+        if self.phase == Phase::Watching {
+            return;
+        }
         match self.lap.len() < MOST_EVENTS && self.lap.try_reserve(1).is_ok() {
             true => self.lap.push(*event),
             false => self.stop(),
@@ -180,18 +182,19 @@ impl Cycle {
     }
 
     fn begin_step(&mut self, ledger: &Ledger) {
+        self.steps.truncate(2 * MOST_STEPS - 1);
+        self.steps.insert(0, std::mem::take(&mut self.step));
         match self.phase {
             Phase::Watching => {
-                self.steps.truncate(2 * MOST_STEPS - 1);
-                self.steps.insert(0, std::mem::take(&mut self.step));
-                if let Some(steps_left) = period(&self.steps) {
+                if let Some(period) = period(&self.steps) {
                     self.lap.clear();
                     (self.played, self.entered) = (0, 0);
-                    self.phase = Phase::Recording { steps_left };
+                    self.phase = Phase::Recording { period, steps: 1 };
                 }
             }
-            Phase::Recording { steps_left: 1 } => self.follow(ledger),
-            Phase::Recording { ref mut steps_left } => *steps_left -= 1,
+            Phase::Recording { period, .. } if self.steps[0] != self.steps[period] => self.stop(),
+            Phase::Recording { period, steps } if steps == period => self.follow(ledger),
+            Phase::Recording { ref mut steps, .. } => *steps += 1,
             Phase::Following | Phase::Off => {}
         }
     }
@@ -215,7 +218,14 @@ impl Cycle {
             let part = Some((place.stage, place.caller, line, report.tid));
             let begins_part = std::mem::replace(&mut latest, part) != part;
             let needs_stack = begins_part || from_python && report.bytes > SMALL;
-            (report, if needs_stack { stack } else { 0 })
+            (
+                report,
+                if needs_stack {
+                    stack ^ origin.model()
+                } else {
+                    0
+                },
+            )
         }));
         self.phase = Phase::Following;
     }

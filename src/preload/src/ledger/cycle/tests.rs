@@ -45,6 +45,7 @@ struct Job {
     live: BTreeMap<u64, i64>,
     input: Option<u64>,
     gradients: Option<u64>,
+    model: u32,
 }
 
 impl Job {
@@ -68,7 +69,7 @@ impl Job {
             row,
             from_python: row != BACKWARD,
             stack: row + 1,
-            model: 0,
+            model: self.model * u32::from([TRAINING, EVALUATION].contains(&row)),
         };
         self.report(address, bytes, origin);
         address
@@ -128,7 +129,8 @@ impl Recorder {
     }
 
     fn take(&mut self, event: &TensorEvent) {
-        let (expected, stack) = (self.cycle.expected, event.origin.row().map(|row| row + 1));
+        let (expected, origin) = (self.cycle.expected, event.origin);
+        let stack = origin.row().map(|row| (row + 1) ^ origin.model());
         if expected.pass(&event.report, 0) {
             self.without_stack += 1;
         } else if !stack.is_some_and(|stack| expected.pass(&event.report, stack))
@@ -185,6 +187,7 @@ fn the_ledger_is_as_if_every_event_had_been_entered() {
             let random = |what: u64, below: u64| mix(mix(seed, stretch), what) % below;
             let (bytes, accumulated) = (512 << random(0, 14), 1 + random(1, 4));
             for step in 0..random(2, 400) {
+                job.model = 64 << (step % (1 + random(4, 3)));
                 match random(3, 5) {
                     0 => job.evaluate(bytes),
                     _ => job.train(TRAINING + 1, bytes, step % accumulated == 0),
@@ -249,4 +252,29 @@ fn lines_that_take_turns_are_never_confused() {
     assert!(recorder.without_stack > 0);
     let twin = &recorder.ledger.rows[TWIN_LAYER as usize];
     assert_eq!(twin.totals.allocations, 400);
+}
+
+#[test]
+fn a_line_that_ran_once_is_not_taken_for_the_usual_one() {
+    for once in 10..30 {
+        let mut job = Job::default();
+        for step in 0..100 {
+            let layer = [TRAINING + 1, TWIN_LAYER][usize::from(step == once)];
+            job.train(layer, 512, true);
+        }
+        let ledger = Recorder::of(&job).ledger;
+        assert!(ledger.rows[TWIN_LAYER as usize].totals.allocations <= 2);
+    }
+}
+
+#[test]
+fn passes_of_three_models_are_one_step_and_those_of_one_are_three() {
+    let mut job = Job::default();
+    for pass in 0..600 {
+        job.model = if pass < 300 { 64 << (pass % 3) } else { 64 };
+        job.evaluate(512);
+    }
+    let recorder = Recorder::of(&job);
+    assert!(recorder.without_stack > 0);
+    assert_eq!(recorder.ledger.steps.number, 100 + 300);
 }

@@ -24,7 +24,7 @@ struct Site {
 #[derive(Default)]
 pub struct SiteCache {
     by_hash: Map<u64, Site>,
-    misled: bool,
+    pub misled: bool,
 }
 
 impl SiteCache {

@@ -86,13 +86,19 @@ fn short(hash: u64) -> u32 {
     hash as u32 | 1
 }
 
+#[inline(always)]
+fn passes_with_stack(report: &TensorReport, hash: u64) -> bool {
+    let passes = |model: u32| EXPECTED.pass(report, short(hash) ^ model);
+    EXPECTED.count().is_some() && (passes(0) || python::module().is_some_and(passes))
+}
+
 impl SharedLedger {
     /// Queues a tensor, or returns `None` if it needs [`Self::enter_tensor`]. It cannot allocate,
     /// panic or set `errno`, and so needs no guard around it.
     #[inline(always)]
     pub fn queue_tensor(&self, label: &Label, report: TensorReport) -> Option<()> {
         let hash = (report.bytes > 0).then(|| address_hash(label, report.gpu));
-        if hash.is_some_and(|hash| EXPECTED.pass(&report, short(hash))) {
+        if hash.is_some_and(|hash| passes_with_stack(&report, hash)) {
             return Some(());
         }
         let state = &mut *sys::try_lock(&self.0)?;
@@ -135,6 +141,9 @@ impl SharedLedger {
         };
         let caller = state.ledger.place_of(row).caller;
         state.site_cache.checked(hash, row, from_python, caller);
+        if state.site_cache.misled {
+            state.tensors.cycle.give_up();
+        }
         let origin = state.tensors.made(hash, row, from_python, caller);
         state.enter_tensor(TensorEvent { report, origin });
     }
