@@ -262,8 +262,13 @@ fn a_line_that_ran_once_is_not_taken_for_the_usual_one() {
             let layer = [TRAINING + 1, TWIN_LAYER][usize::from(step == once)];
             job.train(layer, 512, true);
         }
-        let ledger = Recorder::of(&job).ledger;
-        assert!(ledger.rows[TWIN_LAYER as usize].totals.allocations <= 2);
+        // With nothing in the queue, the very next lap is trusted.
+        let mut recorder = Recorder::new();
+        for event in &job.events {
+            recorder.take(event);
+            recorder.catch_up();
+        }
+        assert!(recorder.ledger.rows[TWIN_LAYER as usize].totals.allocations <= 2);
     }
 }
 
