@@ -170,7 +170,8 @@ def step_rows(name: str, steps: list[list[float]], effort: Effort) -> tuple[Row,
 
 def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
     """A two-layer transformer trains with AdamW."""
-    empties, steps, varied = [], [], []
+    empties, steps = [], []
+    varied: list[list[float]] = []
     for group in groups(work, "small", effort.torch_groups):
         steps.append(take_turns(group, "step", 8))
         if len(varied) == ROUGH_GROUPS:
