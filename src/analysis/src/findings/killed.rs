@@ -1,5 +1,7 @@
 //! `killed`: a process ended without exiting.
 
+use std::cell::LazyCell;
+
 use foldhash::{HashMap, HashSet};
 use gpuwatch_trace::{Child, Host};
 
@@ -77,12 +79,10 @@ pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Death<'a>> {
                 .map(|latest| (node, latest)),
         );
     }
-    let traced: HashSet<(ProcId, u32)> = scope
-        .job
-        .procs
-        .iter()
-        .filter_map(|proc| Some((proc.parent?, proc.pid())))
-        .collect();
+    let traced: LazyCell<HashSet<(ProcId, u32)>, _> = LazyCell::new(|| {
+        let all = scope.job.procs.iter();
+        HashSet::from_iter(all.filter_map(|proc| Some((proc.parent?, proc.pid()))))
+    });
     let mut all = Vec::new();
     for (id, proc) in scope.procs() {
         let mut died = |child, signal: Option<i32>, severity| {
@@ -117,8 +117,8 @@ pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Death<'a>> {
             _ => Severity::Warning,
         };
         for child in &proc.trace.host.children {
-            let has_trace = traced.contains(&(id, child.pid));
-            if child.signal.is_some() && !is_request(child.signal) && !has_trace {
+            let has_trace = || traced.contains(&(id, child.pid));
+            if child.signal.is_some() && !is_request(child.signal) && !has_trace() {
                 died(Some(child), child.signal, severity);
             }
         }

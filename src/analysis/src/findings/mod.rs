@@ -136,7 +136,7 @@ pub(crate) fn find(job: &Job) -> (Vec<Group>, Vec<Option<String>>) {
             );
             let key = (lead.id, lead.cause, lead.severity, lead.site.clone(), whom);
             match seen.get(&key) {
-                Some(&same) if !all[same].1.contains(&number) => all[same].1.push(number),
+                Some(&same) if all[same].1.last() != Some(&number) => all[same].1.push(number),
                 _ => {
                     seen.insert(key, all.len());
                     all.push((group, vec![number]));

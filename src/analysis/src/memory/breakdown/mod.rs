@@ -16,7 +16,7 @@ use crate::job::ProcId;
 use crate::job::Scope;
 use crate::memory::{census, holders};
 use crate::words::{SECOND, numbered};
-use crate::{Basis, End, Holder, Trace};
+use crate::{Basis, Holder, Trace};
 use occupants::{match_entries, occupants, unseen};
 use rows::{occupant_row, own_rows, row, untraced_row};
 
@@ -171,10 +171,7 @@ pub(crate) fn at(scope: Scope, moment: &Moment) -> Breakdown {
     let list = moment.nvml.and_then(|nvml| nvml.processes.as_deref());
     let (untraced, own_pids) = match list {
         Some(list) => match_entries(scope, id, &mut occupants, list),
-        None => {
-            occupants.retain(|occupant| occupant.certain || scope[occupant.id].end != End::Exited);
-            (Vec::new(), false)
-        }
+        None => (Vec::new(), false),
     };
     let (mut rows, mut holders, mut others, mut unsized_contexts) =
         (Vec::new(), Vec::new(), Vec::new(), 0);

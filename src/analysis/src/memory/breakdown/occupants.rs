@@ -3,11 +3,11 @@
 use gpuwatch_trace::{NvmlProcess, Ordinal};
 
 use super::Moment;
-use crate::Basis;
 use crate::fold::{LARGEST_CONTEXT, Refused, Usage};
 use crate::job::ProcId;
 use crate::job::Scope;
 use crate::words::{MIB, SECOND};
+use crate::{Basis, End};
 
 /// What a context is taken to cost, only to match processes to NVML's by size.
 const USUAL_CONTEXT: u64 = 400 * MIB;
@@ -39,9 +39,14 @@ pub(super) fn held(refused: &Refused) -> u64 {
 
 pub(super) fn occupants<'a>(scope: Scope<'_, 'a>, moment: &Moment, now: u64) -> Vec<Occupant<'a>> {
     let users = &scope.gpus[scope[moment.id].gpus[&moment.ordinal]].users;
+    let has_list = moment.nvml.is_some_and(|nvml| nvml.processes.is_some());
     let occupant = |(id, ordinal): (ProcId, Ordinal)| {
         let proc = &scope.job[id];
-        if proc.called_exec() && now > proc.last() {
+        // The driver takes a moment to give back a dead process's memory. Of one that has exited,
+        // only NVML's list can show that.
+        let certain = now <= proc.last_known();
+        let has_gone = !certain && !has_list && proc.end == End::Exited;
+        if has_gone || proc.called_exec() && now > proc.last() {
             return None;
         }
         let usage: &Usage = &proc.trace.gpus[&ordinal];
@@ -52,8 +57,6 @@ pub(super) fn occupants<'a>(scope: Scope<'_, 'a>, moment: &Moment, now: u64) -> 
             .saturating_sub(usage.totals.managed);
         let opened = usage.opened_at().is_some_and(|at| at <= t + SECOND / 10);
         let present = live > 0 || opened && usage.closed_at.is_none_or(|closed| closed > t);
-        // The driver takes a moment to give back a dead process's memory.
-        let certain = now <= proc.last_known();
         let held = moment
             .refused
             .filter(|_| id == moment.id)
