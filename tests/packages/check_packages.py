@@ -44,8 +44,8 @@ NOT_FOR_GUESTS = [
     # qemu itself aborts when the child of a process with threads starts a thread.
     "thousands_of_forks",
 ]  # fmt: skip
-# qemu is too slow for a handler's bounded wait.
-NOT_FOR_QEMU = ["inside_malloc"]
+# qemu is too slow for a handler's bounded wait, and the kernel cannot `exec` a foreign program.
+NOT_FOR_QEMU = ["inside_malloc", "before_an_exec"]
 
 
 def only(pattern: str, folder: Path = DIST) -> Path:
