@@ -44,8 +44,14 @@ NOT_FOR_GUESTS = [
     # qemu itself aborts when the child of a process with threads starts a thread.
     "thousands_of_forks",
 ]  # fmt: skip
-# qemu is too slow for a handler's bounded wait, and the kernel cannot `exec` a foreign program.
-NOT_FOR_QEMU = ["inside_malloc", "before_an_exec"]
+NOT_FOR_QEMU = [
+    # qemu is too slow for a handler's bounded wait.
+    "inside_malloc",
+    # The kernel cannot `exec` a foreign program.
+    "before_an_exec",
+    # qemu has no robust futexes, so a process that exits inside the simulator keeps its lock.
+    "handler_at_any_moment",
+]
 
 
 def only(pattern: str, folder: Path = DIST) -> Path:
