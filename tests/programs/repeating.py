@@ -1,5 +1,6 @@
-"""Jobs that repeat a step hundreds of times, and then do something else. Each prints its books."""
+"""Jobs that repeat a step hundreds of times, and then do something else. Each saves its books."""
 
+import _imp
 import json
 import os
 import threading
@@ -37,7 +38,6 @@ def write_books(**more):
     stats = [torch.cuda.memory_stats(gpu) for gpu in range(torch.cuda.device_count())]
     books = {
         "allocations": [it["allocation.all.allocated"] for it in stats],
-        "allocated": [it["allocated_bytes.all.current"] for it in stats],
         "peak": [it["allocated_bytes.all.peak"] for it in stats],
     }
     with open(os.environ["GPUWATCH_RUN"] + ".json", "w") as file:
@@ -73,6 +73,19 @@ def late_leak():
             train(model, 1000)
         finally:
             write_books(kept=len(model.kept or []))
+
+
+def replaced_code():
+    """Three files in turn have their code at one address, and make one large tensor in a pass."""
+    model, code = Model().cuda(), compile("inputs[0].repeat(2, 1)", "", "exec")
+    model.second.register_forward_pre_hook(lambda _, inputs: exec(code, {"inputs": inputs}))
+    optimizer = torch.optim.SGD(model.parameters())
+    for file in ("first.py", "second.py", "third.py"):
+        _imp._fix_co_filename(code, file)
+        for _ in range(300):
+            model(torch.ones(1024, 256, device="cuda")).mean().backward()
+            optimizer.step()
+    write_books()
 
 
 run_each(globals())

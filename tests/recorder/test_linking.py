@@ -80,7 +80,7 @@ def test_our_library_listed_twice(node, second):
 
 
 def test_opened_by_hand_and_called_from_many_threads(node):
-    """Its thread-locals are then on the heap, each at another distance from its thread."""
+    """Its thread-locals then get their place after the program has started."""
     source = """
         #include <dlfcn.h>
         #include <pthread.h>
@@ -303,3 +303,20 @@ def test_the_unused_bytes_of_pytorchs_device_argument_mean_nothing(node):
 
     last = [line for line in node.trace() if line["ev"] == "sample"][-1]
     assert [(gpu["gpu"], gpu["tensors"]["allocated"]) for gpu in last["gpus"]] == [(1, 512)]
+
+
+def test_a_refusal_has_the_shape_from_each_of_pytorchs_makers_while_it_runs(node):
+    torch = library(node, "shapes", "-DLIBRARY")
+
+    node.run(program(node, "shapes", torch))
+
+    assert [line.get("tensor") for line in lines(node.trace(), "refusal")] == [
+        tensor
+        for first in (1, 2)
+        for tensor in (
+            {"shape": [first, 20, 30], "dtype": "float16"},
+            {"shape": [first, 20], "dtype": "bfloat16"},
+            {"shape": [first], "dtype": None},
+            None,
+        )
+    ]

@@ -1,5 +1,6 @@
 """Steps that repeat are recorded without most of their stacks, and the figures stay PyTorch's."""
 
+import collections
 import contextlib
 import json
 
@@ -17,6 +18,7 @@ CALLS = {
     "accumulating": ("epochs", {"accumulated": 4}),
     "two_threads": ("two_threads", {}),
     "late_leak": ("late_leak", {}),
+    "replaced_code": ("replaced_code", {}),
 }
 
 
@@ -30,9 +32,18 @@ def books(run):
     return json.loads((run.node.dir / f"{run.name}.json").read_text())
 
 
-def samples(run):
+def lines(run, kind):
     [trace] = [it for it in run.node.traces() if run.name in it[0]["env"].values()]
-    return [line for line in trace if line["ev"] == "sample"]
+    return [line for line in trace if line["ev"] == kind]
+
+
+def samples(run):
+    return lines(run, "sample")
+
+
+def tensors_by_site(run):
+    rows = (row for sample in samples(run) for row in sample.get("sites", []))
+    return {row["site"]: row["allocations"] for row in rows if row["kind"] == "tensor"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -47,10 +58,7 @@ def test_totals_are_pytorchs_own(runs, name):
 
 @pytest.mark.parametrize("name", ["plain", "accumulating"])
 def test_every_step_is_counted_at_its_own_line(runs, name):
-    report = runs[name].report()
-    counts = {}
-    for row in (row for sample in samples(runs[name]) for row in sample.get("sites", [])):
-        counts[row["site"], row["kind"]] = row["allocations"]
+    report, counts = runs[name].report(), tensors_by_site(runs[name])
 
     assert report.problems == []
     # The last is still under way. A step ends only once it has trained or its pass comes again, so
@@ -69,3 +77,15 @@ def test_a_leak_that_starts_in_the_middle_of_a_pass_has_its_line_and_its_size(ru
     assert finding["holder"]["bytes"] == kept * MiB
     assert finding["culprit_site"]["line"] == line_of(PROGRAM, "leaks")
     assert finding["evidence"]["steps_fitted"] == pytest.approx(1000 + kept, abs=1)
+
+
+def test_once_code_was_replaced_at_its_address_no_line_is_inferred_again(runs):
+    run = runs["replaced_code"]
+    files = {frame["id"]: frame.get("file") for frame in lines(run, "frame")}
+    counts = collections.Counter()
+    for site in lines(run, "site"):
+        if site.get("python"):
+            counts[files[site["python"][0]]] += tensors_by_site(run).get(site["id"], 0)
+
+    assert counts["first.py"] + counts["second.py"] == 600
+    assert counts["third.py"] == 300

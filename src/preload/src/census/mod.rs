@@ -35,7 +35,7 @@ use crate::elf::{Scope, Symbol};
 use crate::journal::LONGEST_WAIT;
 use crate::recorder::{self, Recorder, contain};
 use crate::stack;
-use crate::state::censuses::{Phase, Raised};
+use crate::state::censuses::{Phase, RAISED, Raised};
 use crate::state::thread::Thread;
 use crate::sys::{MILLISECOND, SavedErrno, now};
 use python::gil;
@@ -172,7 +172,7 @@ fn take_at_refusal(order: Order, raised: Raised, thread: &Thread) {
 /// reported, no frame has been unwound yet. This frame holds nothing to drop.
 pub fn at_error() {
     let thread = Thread::current();
-    if let (Some(raised), Some(recorder)) = (thread.raised.take(), recorder::current())
+    if let (Some(raised), Some(recorder)) = (RAISED.take(), recorder::current())
         && let Some(order) = order_for(recorder, raised)
     {
         gil::without(|| take_at_refusal(order, raised, thread));

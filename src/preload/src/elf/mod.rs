@@ -8,5 +8,4 @@ mod trampoline;
 
 pub use rebind::rebind;
 pub use symbol::{Scope, Symbol, unloads};
-pub use trampoline::Saved;
 pub(crate) use trampoline::trampoline;

@@ -41,6 +41,9 @@ pub fn unloads() -> u64 {
 }
 
 impl Symbol {
+    /// Where assembly code finds the address. With [`Scope::Next`] it is 0 until it is known.
+    pub const ADDRESS: usize = std::mem::offset_of!(Self, address);
+
     pub const fn new(name: &'static CStr, scope: Scope) -> Self {
         let mut bytes = [0; 144];
         let name = name.to_bytes_with_nul();
@@ -74,6 +77,12 @@ impl Symbol {
             return Some(address);
         }
         (address == UNKNOWN).then(|| self.resolve())?
+    }
+
+    /// The address, if it has been found already.
+    #[inline(always)]
+    pub fn known(&self) -> Option<usize> {
+        Some(self.address.load(Relaxed)).filter(|&address| address > ABSENT)
     }
 
     /// The symbol as a function pointer.

@@ -5,7 +5,7 @@ use crate::census;
 use crate::recorder::{self, Call};
 use crate::sources::cuda::{self, Status};
 use crate::state::thread::Thread;
-use crate::sys::SavedErrno;
+use crate::sys::Errno;
 
 pub enum Frequent {
     /// Kernel and graph launches, which are only counted.
@@ -43,12 +43,12 @@ impl Handler for Frequent {
 }
 
 /// Counts a launch if the thread's context is the one that it last used, and no census is due.
-/// It cannot allocate or panic.
-/// Not inlined: the frame that calls the driver must hold nothing to drop.
-#[inline(never)]
+/// It cannot allocate or panic, and holds nothing to drop.
+#[inline(always)]
 fn count_as_before(thread: &Thread) -> Option<()> {
-    let (recorder, _errno) = (recorder::current()?, SavedErrno::new());
-    let handle = thread.contexts.current();
+    let (recorder, errno) = (recorder::current()?, thread.errno.get()?);
+    let (saved, handle) = (errno.get(), thread.contexts.current());
+    errno.set(saved);
     let context = recorder.contexts.cached(&thread.contexts, handle)?;
     recorder
         .censuses
@@ -60,6 +60,7 @@ fn count_as_before(thread: &Thread) -> Option<()> {
 #[inline(never)]
 fn record(handler: Frequent, outcome: Outcome) {
     let count = |call: &Call| {
+        call.thread.errno.set(Some(Errno::of_this_thread()));
         if let Some(context) = call.current_context() {
             call.launches.add(context.gpu);
         }

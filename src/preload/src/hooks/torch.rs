@@ -38,7 +38,6 @@ fn record(status: cuda::Status, handle: impl FnOnce(&Call)) {
     }
 }
 
-/// A report that is not the next of a cycle, or needs its stack.
 /// Not inlined: the frame that calls PyTorch must hold nothing to drop.
 #[inline(never)]
 fn record_tensor(mut report: TensorReport) {
@@ -56,6 +55,33 @@ fn record_tensor(mut report: TensorReport) {
     });
 }
 
+type ReportUsage = unsafe extern "C-unwind" fn(u64, i64, u64, u64, Device);
+
+static REPORT_USAGE: Symbol = Symbol::new(
+    c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
+    Scope::Next,
+);
+
+#[inline(always)]
+fn tensor_report(
+    address: u64,
+    bytes: i64,
+    allocated: u64,
+    reserved: u64,
+    device: Device,
+) -> Option<TensorReport> {
+    Some(TensorReport {
+        address,
+        bytes,
+        allocated,
+        reserved,
+        gpu: cuda_ordinal(device)?,
+        tid: Thread::current().known_tid(),
+    })
+}
+
+/// PyTorch runs so much code between two reports that each cache line of this is a miss. So it
+/// calls nothing, and ends in a jump either way.
 #[cfg_attr(
     not(test),
     unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")
@@ -67,28 +93,34 @@ unsafe extern "C-unwind" fn report_usage(
     reserved: u64,
     device: Device,
 ) {
-    static NEXT: Symbol = Symbol::new(
-        c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
-        Scope::Next,
-    );
-    if let Some(gpu) = cuda_ordinal(device) {
-        let report = TensorReport {
-            address,
-            bytes,
-            allocated,
-            reserved,
-            gpu,
-            tid: Thread::current().known_tid(),
-        };
-        if !EXPECTED.pass(&report, 0) {
-            record_tensor(report);
+    let report = tensor_report(address, bytes, allocated, reserved, device);
+    // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
+    unsafe {
+        match REPORT_USAGE.known() {
+            Some(next) if report.is_some_and(|report| EXPECTED.pass(&report, 0)) => {
+                let next = std::mem::transmute::<usize, ReportUsage>(next);
+                next(address, bytes, allocated, reserved, device);
+            }
+            _ => report_unexpected(address, bytes, allocated, reserved, device),
         }
+    }
+}
+
+/// A report that is not the next of a cycle, or needs its stack.
+#[inline(never)]
+unsafe extern "C-unwind" fn report_unexpected(
+    address: u64,
+    bytes: i64,
+    allocated: u64,
+    reserved: u64,
+    device: Device,
+) {
+    if let Some(report) = tensor_report(address, bytes, allocated, reserved, device) {
+        record_tensor(report);
     }
     // SAFETY: the mangled name spells this signature, and the arguments are PyTorch's own.
     unsafe {
-        if let Some(next) =
-            NEXT.function::<unsafe extern "C-unwind" fn(u64, i64, u64, u64, Device)>()
-        {
+        if let Some(next) = REPORT_USAGE.function::<ReportUsage>() {
             next(address, bytes, allocated, reserved, device);
         }
     }

@@ -76,14 +76,19 @@ impl Ledger {
         }
     }
 
-    /// False if there is no room to remember the tensor.
     #[inline(always)]
-    pub fn enter_tensor(&mut self, TensorEvent { report, origin }: &TensorEvent) -> bool {
+    pub fn enter_totals(&mut self, report: &TensorReport) {
         let totals = self.totals(report.gpu).tensors.get_or_insert_default();
         (totals.allocated, totals.reserved) = (report.allocated, report.reserved);
         totals.peak = totals.peak.max(report.allocated);
         totals.high = totals.high.max(report.allocated);
         totals.low = totals.low.min(report.allocated);
+    }
+
+    /// False if there is no room to remember the tensor.
+    #[inline(always)]
+    pub fn enter_tensor(&mut self, TensorEvent { report, origin }: &TensorEvent) -> bool {
+        self.enter_totals(report);
         match *origin {
             Origin::Made {
                 row,

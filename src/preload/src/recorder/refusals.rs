@@ -6,7 +6,7 @@ use super::Call;
 use crate::journal::Priority;
 use crate::sources::{cuda, host};
 use crate::stack::{Rarity, native};
-use crate::state::censuses::Raised;
+use crate::state::censuses::{RAISED, Raised};
 use crate::state::ledger_state::Request;
 
 impl Call {
@@ -28,9 +28,7 @@ impl Call {
             self.ledger
                 .note_error(&mut refusal, self.sites.place(site), &label);
         }
-        self.thread
-            .raised
-            .set(torch.map(|(allocated, _)| Raised { site, allocated }));
+        RAISED.set(torch.map(|(allocated, _)| Raised { site, allocated }));
         let budget = match request.kind {
             Kind::Tensor => &journal.budgets.errors,
             _ => &journal.budgets.refusals,

@@ -5,7 +5,8 @@ use std::ffi::CStr;
 use crate::hash::mix;
 use crate::sys;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Label {
     /// Zero until it has been asked for.
     pub tid: u32,
@@ -19,15 +20,6 @@ pub struct Label {
 }
 
 impl Label {
-    pub const UNKNOWN: Self = Self {
-        tid: 0,
-        main: false,
-        autograd: false,
-        capturing: false,
-        key: 0,
-        name: [0; 16],
-    };
-
     /// Asks the kernel. `autograd` marks a thread of autograd's that its name does not give away.
     pub fn of_this_thread(autograd: bool) -> Self {
         let mut name = [0; 16];

@@ -1,5 +1,6 @@
 //! When a census is due, and how far the one in progress has come.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -39,6 +40,10 @@ const LEAST_PEAK: u64 = 8 << 20;
 pub struct Raised {
     pub site: Option<SiteId>,
     pub allocated: u64,
+}
+
+thread_local! {
+    pub static RAISED: Cell<Option<Raised>> = const { Cell::new(None) };
 }
 
 #[derive(Default)]

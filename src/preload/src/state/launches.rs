@@ -7,11 +7,11 @@ use gpuwatch_trace::Ordinal;
 /// Launches on GPUs past this ordinal are not counted.
 pub const MOST_GPUS: usize = 256;
 
-pub struct Launches(Box<[AtomicU64]>);
+pub struct Launches([AtomicU64; MOST_GPUS]);
 
 impl Launches {
     pub fn new() -> Self {
-        Self((0..MOST_GPUS).map(|_| AtomicU64::new(0)).collect())
+        Self([const { AtomicU64::new(0) }; MOST_GPUS])
     }
 
     #[inline(always)]

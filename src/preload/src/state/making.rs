@@ -4,14 +4,17 @@ use gpuwatch_trace::RefusedTensor;
 
 const MOST_DIMENSIONS: usize = 16;
 
-/// The arguments of a call of PyTorch's, which may have returned since.
+/// The arguments of a call of PyTorch's, which may have returned since. `hooks::shapes` writes
+/// them by their offsets.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Making {
-    pub return_address: usize,
+    return_address: usize,
     /// The address of its sizes, which are its caller's.
-    pub sizes: usize,
-    pub rank: usize,
-    pub dtype: Option<u8>,
+    sizes: usize,
+    rank: usize,
+    /// 255 if the call does not say.
+    dtype: u8,
 }
 
 /// A `c10::ScalarType`. Their numbers are in saved files, and never change.
@@ -23,13 +26,6 @@ fn dtype_name(number: u8) -> Option<&'static str> {
 }
 
 impl Making {
-    pub const NOTHING: Self = Self {
-        return_address: 0,
-        sizes: 0,
-        rank: 0,
-        dtype: None,
-    };
-
     /// `calls` are those on this thread's stack. Memory that is asked for in any other way, such as
     /// a library's workspace, is no tensor's.
     pub fn if_among(self, calls: &[usize]) -> Option<RefusedTensor> {
@@ -38,7 +34,7 @@ impl Making {
         let size = |place| unsafe { *(self.sizes as *const u64).add(place) };
         (is_running && self.rank <= MOST_DIMENSIONS).then(|| RefusedTensor {
             shape: (0..self.rank).map(size).collect(),
-            dtype: self.dtype.and_then(dtype_name).map(Into::into),
+            dtype: dtype_name(self.dtype).map(Into::into),
         })
     }
 }

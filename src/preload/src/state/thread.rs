@@ -1,85 +1,71 @@
 //! What the recorder keeps for each of the job's threads.
 
+use std::arch::{asm, global_asm};
 use std::cell::Cell;
 
-use super::censuses::Raised;
 use super::contexts::ContextStack;
 use super::making::Making;
 use crate::stack::Label;
+use crate::sys::Errno;
 
-/// Has no destructor, so hooks work in other thread destructors and in exit handlers.
-/// What every hook reads comes first.
+/// Starts as zeros and has no destructor, so hooks work in other thread destructors and in exit
+/// handlers. What the most frequent hooks use comes first.
 #[repr(C)]
 pub struct Thread {
+    pub making: Cell<Making>,
     /// The thread is in a hook, or is the recorder's own. Nested calls pass through: they come
     /// from another interposer or from the driver, and would count twice.
     pub inside: Cell<bool>,
     /// It is the thread that writes the trace, and so cannot wait for that.
     pub is_writer: Cell<bool>,
+    /// Known once it has made a launch.
+    pub errno: Cell<Option<Errno>>,
     label: Cell<Label>,
-    pub making: Cell<Making>,
     pub contexts: ContextStack,
-    pub raised: Cell<Option<Raised>>,
 }
 
-thread_local! {
-    static THREAD: Thread = const {
-        Thread {
-            inside: Cell::new(false),
-            is_writer: Cell::new(false),
-            raised: Cell::new(None),
-            making: Cell::new(Making::NOTHING),
-            contexts: ContextStack::new(),
-            label: Cell::new(Label::UNKNOWN),
-        }
-    };
-}
+// SAFETY: this is evaluated by the compiler, which rejects it if zeros are not a `Thread`.
+const _: Thread = unsafe { std::mem::zeroed() };
 
-// A word for each thread, at an offset that is fixed as the library is loaded. Rust's own
-// thread-locals cost a shared library a call into the loader at each use.
-#[cfg(target_arch = "x86_64")]
-std::arch::global_asm!(
+// It lies at an offset that is fixed as the library is loaded. Rust's own thread-locals cost a
+// shared library a call into the loader at each use.
+global_asm!(
     ".pushsection .tbss, \"awT\", @nobits",
-    ".balign 8",
+    ".balign {alignment}",
     ".globl gpuwatch_thread",
     ".hidden gpuwatch_thread",
-    "gpuwatch_thread: .zero 8",
+    "gpuwatch_thread: .zero {size}",
     ".popsection",
+    alignment = const align_of::<Thread>(),
+    size = const size_of::<Thread>(),
 );
 
 impl Thread {
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn current() -> &'static Self {
-        let word: *mut Option<&'static Self>;
-        // SAFETY: this is the ABI's sequence for the address of a static thread-local. The word
-        // starts as zero, which is `None`, and only this thread uses it.
+        let thread: *const Self;
+        // SAFETY: these are the ABIs' sequences for the address of a static thread-local. A
+        // `Thread` is not `Sync`, so the reference cannot reach another thread and outlive this one.
         unsafe {
-            std::arch::asm!(
-                "mov {word}, qword ptr fs:[0]",
-                "add {word}, qword ptr [rip + gpuwatch_thread@GOTTPOFF]",
-                word = out(reg) word,
+            #[cfg(target_arch = "x86_64")]
+            asm!(
+                "mov {thread}, qword ptr fs:[0]",
+                "add {thread}, qword ptr [rip + gpuwatch_thread@GOTTPOFF]",
+                thread = out(reg) thread,
                 options(nostack, pure, readonly),
             );
-            word.read().unwrap_or_else(|| {
-                word.write(Some(Self::find()));
-                Self::find()
-            })
+            #[cfg(target_arch = "aarch64")]
+            asm!(
+                "mrs {thread}, tpidr_el0",
+                "adrp {offset}, :gottprel:gpuwatch_thread",
+                "ldr {offset}, [{offset}, #:gottprel_lo12:gpuwatch_thread]",
+                "add {thread}, {thread}, {offset}",
+                thread = out(reg) thread,
+                offset = out(reg) _,
+                options(nostack, pure, readonly),
+            );
+            &*thread
         }
-    }
-
-    /// There the loader's own way is already as quick.
-    #[cfg(not(target_arch = "x86_64"))]
-    #[inline(always)]
-    pub fn current() -> &'static Self {
-        Self::find()
-    }
-
-    #[cfg_attr(target_arch = "x86_64", cold, inline(never))]
-    fn find() -> &'static Self {
-        // SAFETY: the value is never dropped, and it is not `Sync`, so the reference cannot reach
-        // another thread and outlive this one.
-        THREAD.with(|thread| unsafe { &*std::ptr::from_ref(thread) })
     }
 
     #[inline]
@@ -112,7 +98,7 @@ impl Thread {
 
     /// The thread that forked is a new thread in a new process.
     pub fn after_fork_in_child(&self) {
-        self.label.set(Label::UNKNOWN);
+        self.label.take();
         self.contexts.forget();
     }
 }

@@ -13,6 +13,7 @@ use std::ffi::CStr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
@@ -22,16 +23,13 @@ pub const MILLISECOND: u64 = 1_000;
 pub const SECOND: u64 = 1_000_000;
 
 /// Puts `errno` back when it is dropped.
-pub struct SavedErrno(*mut i32, i32);
+pub struct SavedErrno(Errno, i32);
 
 impl SavedErrno {
     #[inline]
     pub fn new() -> Self {
-        // SAFETY: the C library returns the calling thread's own, always valid, `errno`.
-        unsafe {
-            let place = libc::__errno_location();
-            Self(place, *place)
-        }
+        let errno = Errno::of_this_thread();
+        Self(errno, errno.get())
     }
 
     pub fn value(&self) -> i32 {
@@ -42,8 +40,32 @@ impl SavedErrno {
 impl Drop for SavedErrno {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the raw pointer keeps this value on the thread whose `errno` it points to.
-        unsafe { *self.0 = self.1 };
+        self.0.set(self.1);
+    }
+}
+
+/// Where a thread has its `errno`. The pointer keeps this value on that thread.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Errno(NonNull<i32>);
+
+impl Errno {
+    #[inline]
+    pub fn of_this_thread() -> Self {
+        // SAFETY: the C library returns the calling thread's own, always valid, `errno`.
+        Self(unsafe { NonNull::new_unchecked(libc::__errno_location()) })
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> i32 {
+        // SAFETY: it is this thread's, which is still running.
+        unsafe { self.0.read() }
+    }
+
+    #[inline(always)]
+    pub fn set(self, value: i32) {
+        // SAFETY: it is this thread's, which is still running.
+        unsafe { self.0.write(value) }
     }
 }
 

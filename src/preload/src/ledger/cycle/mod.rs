@@ -16,10 +16,10 @@ use gpuwatch_trace::Stage;
 use super::{Ledger, Origin, TensorEvent};
 use crate::hash::mix;
 pub use expected::Expected;
+use expected::MOST_EVENTS;
 
 /// The longest lap.
 const MOST_STEPS: usize = 32;
-const MOST_EVENTS: usize = 1 << 15;
 /// So many steps must have repeated those a lap before them, and at least a whole lap.
 const LEAST_REPEATS: usize = 16;
 /// The most that PyTorch's allocator calls small.
@@ -39,7 +39,7 @@ pub struct Cycle {
     phase: Phase,
     expected: &'static Expected,
     lap: Vec<TensorEvent>,
-    /// How many events of all laps the job has had, less those that `expected` has counted.
+    /// How many events of all laps the job has had. While `expected` is open, before this lap.
     played: u64,
     /// How many the ledger has heard of.
     entered: u64,
@@ -79,7 +79,7 @@ impl Cycle {
 
     /// Ends the cycle. Events that were deferred are still to be entered.
     pub fn stop(&mut self) {
-        self.played += self.expected.close().unwrap_or(0);
+        self.played += self.expected.close();
         self.steps.clear();
         if self.phase != Phase::Off {
             self.phase = Phase::Watching;
@@ -96,24 +96,29 @@ impl Cycle {
     /// Takes an event if it is the next of the cycle. It cannot allocate or panic.
     #[inline(always)]
     pub fn defer(&mut self, event: &TensorEvent) -> bool {
-        self.phase == Phase::Following && self.advance(event) && {
-            let since_check = self.played % ((UNCHECKED_LAPS + 1) * self.lap.len().max(1) as u64);
-            self.played -= since_check;
-            self.expected.open(since_check);
-            true
+        let is_next = self.phase == Phase::Following && self.advance(event);
+        if is_next && !self.is_checking() {
+            let place = self.place();
+            self.played -= place as u64;
+            self.expected.open(place as u64);
         }
+        is_next
+    }
+
+    fn place(&self) -> usize {
+        self.played as usize % self.lap.len().max(1)
     }
 
     fn advance(&mut self, event: &TensorEvent) -> bool {
-        self.played += self.expected.close().unwrap_or(0);
-        let place = self.played as usize % self.lap.len().max(1);
+        self.played += self.expected.close();
+        let place = self.place();
         let is_next = self.lap.get(place).is_some_and(|next| {
             (next.report, next.origin.row()) == (event.report, event.origin.row())
                 && [0, event.origin.model()].contains(&next.origin.model())
         });
         if is_next {
             self.played += 1;
-        } else if self.expected.is_at(place, &event.report, 0) {
+        } else if self.expected.is_at(place, &event.report) {
             // Another line makes just the same tensor, so this job's lines cannot be inferred.
             self.give_up();
         } else {
@@ -125,7 +130,7 @@ impl Cycle {
     /// How many events the ledger has yet to hear of.
     #[inline(always)]
     pub fn deferred(&self) -> u64 {
-        self.played + self.expected.count().unwrap_or(0) - self.entered
+        self.played + self.expected.place().unwrap_or(0) - self.entered
     }
 
     /// Enters so many deferred events. False if the ledger had no room for one.

@@ -2,28 +2,35 @@
 
 use std::cell::Cell;
 
+use gpuwatch_trace::Ordinal;
+
 use super::Context;
+use crate::ledger::ContextId;
 use crate::sources::cuda::{self, Handle};
 
 /// Only the top of a deeper stack of contexts is remembered.
 const DEPTH: usize = 8;
 
+/// A lookup in the recorder's table, and its answer.
+#[derive(Clone, Copy, Default)]
+struct Lookup {
+    epoch: u32,
+    handle: Handle,
+    id: Option<ContextId>,
+    gpu: Ordinal,
+    primary: bool,
+}
+
+/// It starts as zeros.
+#[repr(C)]
 pub struct ContextStack {
-    /// The latest lookup: the epoch of the recorder's table, the handle and the answer.
-    cached: Cell<Option<(u32, Handle, Context)>>,
+    latest: Cell<Lookup>,
     /// The thread's stack of contexts as the hooks saw it, top first. It stands in for a driver
     /// that cannot be asked.
     stack: Cell<[Handle; DEPTH]>,
 }
 
 impl ContextStack {
-    pub const fn new() -> Self {
-        Self {
-            stack: Cell::new([0; DEPTH]),
-            cached: Cell::new(None),
-        }
-    }
-
     #[cold]
     pub fn top(&self) -> Handle {
         self.stack.get()[0]
@@ -64,16 +71,23 @@ impl ContextStack {
 
     #[inline]
     pub(super) fn cached(&self, epoch: u32, handle: Handle) -> Option<Context> {
-        let (cached_epoch, cached_handle, context) = self.cached.get()?;
-        (cached_epoch == epoch && cached_handle == handle).then_some(context)
+        let latest @ Lookup { gpu, primary, .. } = self.latest.get();
+        let id = latest.id?;
+        ((latest.epoch, latest.handle) == (epoch, handle)).then_some(Context { id, gpu, primary })
     }
 
-    pub(super) fn cache(&self, epoch: u32, handle: Handle, context: Context) {
-        self.cached.set(Some((epoch, handle, context)));
+    pub(super) fn cache(&self, epoch: u32, handle: Handle, Context { id, gpu, primary }: Context) {
+        self.latest.set(Lookup {
+            epoch,
+            handle,
+            id: Some(id),
+            gpu,
+            primary,
+        });
     }
 
     pub fn forget(&self) {
         self.stack.set([0; DEPTH]);
-        self.cached.set(None);
+        self.latest.take();
     }
 }

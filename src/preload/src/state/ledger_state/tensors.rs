@@ -89,7 +89,7 @@ fn short(hash: u64) -> u32 {
 #[inline(always)]
 fn passes_with_stack(report: &TensorReport, hash: u64) -> bool {
     let passes = |model: u32| EXPECTED.pass(report, short(hash) ^ model);
-    EXPECTED.count().is_some() && (passes(0) || python::module().is_some_and(passes))
+    EXPECTED.place().is_some() && (passes(0) || python::module().is_some_and(passes))
 }
 
 impl SharedLedger {
@@ -137,6 +137,8 @@ impl SharedLedger {
         let from_python = caller.from_python;
         let (mut state, row) = self.row(caller, Kind::Tensor, Some(report.gpu));
         let Some(row) = row else {
+            state.leave_cycle();
+            state.ledger.enter_totals(&report);
             return state.note_full();
         };
         let caller = state.ledger.place_of(row).caller;
@@ -172,14 +174,20 @@ impl SharedLedger {
     }
 
     fn lock_out_of_cycle(&self) -> std::sync::MutexGuard<'_, State> {
-        let mut state = self.lock();
-        state.tensors.cycle.stop();
-        state.catch_up();
+        let mut state = sys::lock(&self.0);
+        state.leave_cycle();
         state
     }
 }
 
 impl State {
+    fn leave_cycle(&mut self) {
+        // Events in the queue can be the ones that start a cycle.
+        self.catch_up();
+        self.tensors.cycle.stop();
+        self.catch_up();
+    }
+
     fn enter_tensor(&mut self, event: TensorEvent) {
         if !self.tensors.defer(&event) {
             self.tensors.events.push(event);
