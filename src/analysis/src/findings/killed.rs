@@ -1,8 +1,6 @@
 //! `killed`: a process ended without exiting.
 
-use std::cell::LazyCell;
-
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use gpuwatch_trace::{Child, Host};
 
 use super::prelude::*;
@@ -79,10 +77,6 @@ pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Death<'a>> {
                 .map(|latest| (node, latest)),
         );
     }
-    let traced: LazyCell<HashSet<(ProcId, u32)>, _> = LazyCell::new(|| {
-        let all = scope.job.procs.iter();
-        HashSet::from_iter(all.filter_map(|proc| Some((proc.parent?, proc.pid()))))
-    });
     let mut all = Vec::new();
     for (id, proc) in scope.procs() {
         let mut died = |child, signal: Option<i32>, severity| {
@@ -117,8 +111,8 @@ pub(super) fn detect<'a>(scope: Scope<'_, 'a>) -> Vec<Death<'a>> {
             _ => Severity::Warning,
         };
         for child in &proc.trace.host.children {
-            let has_trace = || traced.contains(&(id, child.pid));
-            if child.signal.is_some() && !is_request(child.signal) && !has_trace() {
+            let has_trace = scope.job.traced_children.contains(&(id, child.pid));
+            if child.signal.is_some() && !is_request(child.signal) && !has_trace {
                 died(Some(child), child.signal, severity);
             }
         }

@@ -41,6 +41,8 @@ type SourceKey<'a> = (Option<&'a str>, String, u32);
 /// Every traced process, with one run in view. The other runs' processes are its surroundings.
 pub(crate) struct Job<'a> {
     pub procs: Vec<Proc<'a>>,
+    /// Each parent with the pid of a child that has a trace.
+    pub traced_children: HashSet<(ProcId, u32)>,
     pub gpus: Vec<PhysicalGpu>,
     /// The newest first.
     pub runs: Vec<RunMembers>,
@@ -123,7 +125,11 @@ impl<'a> Job<'a> {
         if surroundings.redacts() {
             redact(&mut procs, &mut runs, &listed, redacted);
         }
+        let children = procs
+            .iter()
+            .filter_map(|proc| Some((proc.parent?, proc.pid())));
         Ok(Self {
+            traced_children: children.collect(),
             place_of: listed.iter().copied().zip(0..).collect(),
             place_of_gpu: listed_gpus.iter().map(|&(gpu, _)| gpu).zip(0..).collect(),
             procs,

@@ -8,7 +8,7 @@ mod rows;
 pub(crate) use allocator::Allocator;
 pub use ledger::{Contents, Ledger, LedgerRow, RowKind};
 
-use gpuwatch_trace::{GpuMemory, Kind, Nvml, Ordinal};
+use gpuwatch_trace::{GpuMemory, Kind, Nvml, NvmlProcess, Ordinal};
 
 use crate::fold::{LARGEST_CONTEXT, Refused, RowKey, Usage};
 use crate::frameworks::machines;
@@ -28,6 +28,13 @@ pub(crate) struct Moment<'a> {
     pub nvml: Option<&'a Nvml>,
     /// `None` if it was a context that was refused.
     pub refused: Option<&'a Refused>,
+}
+
+impl<'a> Moment<'a> {
+    /// NVML's list of the processes on the GPU.
+    fn list(&self) -> Option<&'a [NvmlProcess]> {
+        self.nvml?.processes.as_deref()
+    }
 }
 
 /// A ledger, and what the detectors need to know of it.
@@ -168,7 +175,7 @@ pub(crate) fn at(scope: Scope, moment: &Moment) -> Breakdown {
     let (id, proc) = (moment.id, &scope[moment.id]);
     let now = proc.first() + moment.t;
     let mut occupants = occupants(scope, moment, now);
-    let list = moment.nvml.and_then(|nvml| nvml.processes.as_deref());
+    let list = moment.list();
     let (untraced, own_pids) = match list {
         Some(list) => match_entries(scope, id, &mut occupants, list),
         None => (Vec::new(), false),

@@ -39,7 +39,7 @@ pub(super) fn held(refused: &Refused) -> u64 {
 
 pub(super) fn occupants<'a>(scope: Scope<'_, 'a>, moment: &Moment, now: u64) -> Vec<Occupant<'a>> {
     let users = &scope.gpus[scope[moment.id].gpus[&moment.ordinal]].users;
-    let has_list = moment.nvml.is_some_and(|nvml| nvml.processes.is_some());
+    let has_list = moment.list().is_some();
     let occupant = |(id, ordinal): (ProcId, Ordinal)| {
         let proc = &scope.job[id];
         // The driver takes a moment to give back a dead process's memory. Of one that has exited,
