@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recorder_rows import LIBRARY, linked_to_null_driver
-from report_rows import cost
+from report_rows import reports_on
 from rows import Effort, Row
 
 import devenv
@@ -31,19 +31,19 @@ def recording(folder: Path, run: str) -> dict[str, str]:
 
 def attempts(work: Path, _: Effort) -> Iterator[Row]:
     """The text report on a C program that is refused again and again, under one `GPUWATCH_RUN`."""
-    program, traces = linked_to_null_driver(work, "one_run"), work / "trace"
-    report = devenv.RELEASE / "gpuwatch-report"
+    program, report = linked_to_null_driver(work, "one_run"), devenv.RELEASE / "gpuwatch-report"
 
-    def seconds_after(more: int, count: int) -> float:
-        for _ in range(more):
+    def failed(count: int) -> Path:
+        traces = work / str(count)
+        for _ in range(count):
             subprocess.run([program, "fails"], env=recording(traces, "retried"), check=False)
         seen = json.loads(subprocess.check_output([report, traces, "--format=json"]))["run"]
         if [attempt["outcome"] for attempt in seen["attempts"]] != ["failed"] * count:
             raise devenv.SetupError(f"the report does not show {count} failed attempts")
-        return sorted(cost(work, report, traces) for _ in range(7))[3].seconds
+        return traces
 
-    few, many = seconds_after(FIRST_RUNS, FIRST_RUNS), seconds_after(RUNS - FIRST_RUNS, RUNS)
-    yield Row("Report on 2,000 failed attempts", many * 1e3, "ms", "200", few * 1e3, 12.5)
+    few, many = (it.seconds * 1e3 for it in reports_on([failed(FIRST_RUNS), failed(RUNS)], 15))
+    yield Row("Report on 2,000 failed attempts", many, "ms", "200", few, 12.5)
 
 
 @dataclass

@@ -5,12 +5,11 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from rows import QUICK, Effort, Row, median_interval
+from rows import QUICK, Effort, Row, mean_interval
 
 import devenv
 
@@ -131,11 +130,10 @@ Group = tuple[TorchProcess, TorchProcess, TorchProcess]
 def take_turns(group: Group, batch: str, rounds: int) -> list[float]:
     """Each one's seconds for a call: the first's median, times its median ratio to the first.
 
-    They go in every order equally often, and the first fifth of the turns is a warm-up.
+    They go in every order equally often, and the first round is a warm-up.
     """
-    turns = [
-        {i: group[i].seconds(batch) for i in order} for _ in range(rounds) for order in ORDERS
-    ][len(ORDERS) * rounds // 5 :]
+    orders = ORDERS * (1 + rounds)
+    turns = [{i: group[i].seconds(batch) for i in order} for order in orders][len(ORDERS) :]
     first = median(turn[0] for turn in turns)
     return [first * median(turn[i] / turn[0] for turn in turns) for i in range(3)]
 
@@ -152,20 +150,19 @@ def groups(work: Path, model: str, count: int) -> Iterator[Group]:
             yield started[0], started[1], started[2]
 
 
-def step_rows(name: str, steps: list[list[float]], effort: Effort) -> tuple[Row, Row]:
+def step_row(name: str, steps: list[list[float]], effort: Effort, target: float | None) -> Row:
     """`steps` has each group's seconds without the recorder, with it, and without it again."""
     usual = median((bare + twin) / 2 for bare, _, twin in steps) * 1e6
+    ratios = [2 * ours / (bare + twin) for bare, ours, twin in steps]
+    interval, rough = mean_interval(ratios), effort is QUICK
+    return Row(name, usual * mean(ratios), "µs", "no recorder", usual, target, interval, rough)
 
-    def row(work: str, ratios: list[float], baseline: str, target: float | None) -> Row:
-        interval, rough = median_interval(ratios), effort is QUICK
-        return Row(work, usual * median(ratios), "µs", baseline, usual, target, interval, rough)
 
-    recorded = [2 * ours / (bare + twin) for bare, ours, twin in steps]
-    twins = [twin / bare for bare, _, twin in steps]
-    return (
-        row(name, recorded, "no recorder", 1.01),
-        row("The same with no recorder, as a control", twins, "its twin", None),
-    )
+def control_row(steps: list[list[float]]) -> Row:
+    usual = median(bare for bare, _, _ in steps) * 1e6
+    ratios = [twin / bare for bare, _, twin in steps]
+    name = "The same with no recorder, as a control"
+    return Row(name, usual * mean(ratios), "µs", "its twin", usual, None, mean_interval(ratios))
 
 
 def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
@@ -173,35 +170,46 @@ def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
     empties, steps = [], []
     varied: list[list[float]] = []
     for group in groups(work, "small", effort.torch_groups):
-        steps.append(take_turns(group, "step", 8))
+        steps.append(take_turns(group, "step", 10))
         if len(varied) == ROUGH_GROUPS:
             continue
-        varied.append(take_turns(group, "varied", 6))
+        varied.append(take_turns(group, "varied", 5))
         group[2].seconds("history")
         bare, ours, history = take_turns(group, "empty", 1)
         empties.append((ours - bare, history - bare))
     ours, history = (median(column) * 1e9 for column in zip(*empties, strict=True))
     baseline = "`_record_memory_history`"
     yield Row("Added to `torch.empty` at 30 frames", ours, "ns", baseline, history, 0.33)
-    yield from step_rows("A small training step", steps, effort)
-    yield replace(step_rows("With batches of random sizes", varied, effort)[0], target=None)
+    yield step_row("A small training step", steps, effort, 1.01)
+    yield control_row(steps)
+    yield step_row("With batches of random sizes", varied, effort, None)
 
 
 def hugging_face(work: Path, effort: Effort) -> Iterator[Row]:
-    steps = [take_turns(group, "step", 5) for group in groups(work, "gpt2", effort.gpt2_groups)]
-    yield from step_rows("A step of Hugging Face's `Trainer`", steps, effort)
+    each = groups(work, "gpt2", effort.gpt2_groups)
+    steps = [take_turns(group, "step", effort.gpt2_rounds) for group in each]
+    yield step_row("A step of Hugging Face's `Trainer`", steps, effort, 1.01)
+    yield control_row(steps)
 
 
 def trace_size(work: Path, _: Effort) -> Iterator[Row]:
-    """The trace's growth from second 60 to second 120, with the small step run flat out."""
+    """From second 60 to second 120, with the small step run flat out."""
     with torch_process(work, "small", record=True) as process:
 
-        def megabytes_after(seconds: float) -> float:
-            end = time.monotonic() + seconds
+        def after_a_minute() -> tuple[int, int]:
+            """The trace's bytes, and the nanoseconds for which the recorder's threads have run."""
+            end = time.monotonic() + 60
             while time.monotonic() < end:
                 process.seconds("step")
-            return sum(path.stat().st_size for path in work.glob("trace/*")) / 1e6
+            threads = Path(f"/proc/{process.process.pid}/task").iterdir()
+            ours = [it for it in threads if (it / "comm").read_text().startswith("gpuwatch")]
+            return (
+                sum(path.stat().st_size for path in work.glob("trace/*")),
+                sum(int((it / "schedstat").read_text().split()[0]) for it in ours),
+            )
 
-        warm = megabytes_after(60)
-        hourly = (megabytes_after(60) - warm) * 60
+        first, second = after_a_minute(), after_a_minute()
+    hourly = (second[0] - first[0]) * 60 / 1e6
     yield Row("Trace of the second minute of training", hourly, "MB an hour", target=10)
+    busy = (second[1] - first[1]) / 1e6
+    yield Row("Processor time of the recorder's threads in it", busy, "ms", "elapsed", 60_000)

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from recorder_rows import compile_c
 from rows import Effort, Row
@@ -13,7 +14,7 @@ from rows import Effort, Row
 import devenv
 
 
-@dataclass(order=True)
+@dataclass
 class Cost:
     seconds: float
     megabytes: float
@@ -25,13 +26,19 @@ def cost(work: Path, *command: str | Path) -> Cost:
     return Cost(seconds, kilobytes * 1024 / 1e6)
 
 
-def report_on(folder: Path, effort: Effort, *recipe: str) -> Cost:
-    """The middle one of the reports."""
+def generated(folder: Path, *recipe: str) -> Path:
     devenv.run(devenv.RELEASE / "generate-traces", folder, *recipe)
     os.sync()
+    return folder
+
+
+def reports_on(folders: list[Path], count: int) -> list[Cost]:
+    """Each one's median. They take turns, as a shared machine's speed drifts."""
     report = devenv.RELEASE / "gpuwatch-report"
-    return sorted(cost(folder.parent, report, folder) for _ in range(effort.reports))[
-        effort.reports // 2
+    turns = [[cost(folder.parent, report, folder) for folder in folders] for _ in range(count)]
+    return [
+        Cost(median(it.seconds for it in costs), median(it.megabytes for it in costs))
+        for costs in zip(*turns, strict=True)
     ]
 
 
@@ -40,9 +47,10 @@ def long_run(work: Path, effort: Effort) -> Iterator[Row]:
     if not shutil.which("jq"):
         raise devenv.SetupError("jq is the baseline of this row, and is not installed")
     size = effort.trace_megabytes
-    short = report_on(work / "short", effort, "--megabytes", str(size // 10))
-    long = report_on(work / "long", effort, "--megabytes", str(size))
-    jq = cost(work, "jq", "-c", ".", *sorted((work / "long").rglob("*.jsonl")))
+    shorter = generated(work / "short", "--megabytes", str(size // 10))
+    longer = generated(work / "long", "--megabytes", str(size))
+    short, long = reports_on([shorter, longer], effort.reports)
+    jq = cost(work, "jq", "-c", ".", *sorted(longer.rglob("*.jsonl")))
     name = f"Report on {size / 1000:g} GB of trace"
     yield Row(name, long.seconds, "s", "`jq -c .`", jq.seconds, 0.1)
     yield Row("Its peak memory", long.megabytes, "MB", "a tenth as long", short.megabytes, 1.5)
@@ -50,8 +58,9 @@ def long_run(work: Path, effort: Effort) -> Iterator[Row]:
 
 def many_ranks(work: Path, effort: Effort) -> Iterator[Row]:
     """The text report on 512 nodes: 2.2 GB in all, with about 320 call sites for each rank."""
-    few = report_on(work / "few", effort, "--ranks", "400", "--resume", "gpu", "--stray", "301")
-    many = report_on(work / "many", effort, "--ranks", "4096", "--resume", "gpu", "--stray", "2741")
+    fewer = generated(work / "few", "--ranks", "400", "--resume", "gpu", "--stray", "301")
+    more = generated(work / "many", "--ranks", "4096", "--resume", "gpu", "--stray", "2741")
+    few, many = reports_on([fewer, more], effort.reports)
     yield Row("Report on 4,096 ranks", many.seconds, "s", target=10)
     yield Row("Its peak memory", many.megabytes, "MB", target=512)
     # In proportion would be 10.24; a quarter more allows for noise and for the CPU's caches.

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import comb
+from statistics import mean, stdev
 from typing import Literal
 
 HEADER = "| Work | Measured | Baseline | Ratio | Target | Met |\n|---|---|---|---|---|---|"
 
 
-def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """Two samples that enclose the true median 95 times in 100, whatever the distribution."""
-    count, outside = len(samples), 0
-    while sum(comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
-        outside += 1
-    ordered = sorted(samples)
-    return ordered[outside], ordered[-1 - outside]
+def mean_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """Encloses the true mean 95 times in 100."""
+    freedom = len(samples) - 1
+    # Student's t, to within 1% from six samples on.
+    t = 1.96 + 2.4 / freedom + 3 / freedom**2
+    reach = t * stdev(samples) / len(samples) ** 0.5
+    return mean(samples) - reach, mean(samples) + reach
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Effort:
     driver_rounds: int
     torch_groups: int
     gpt2_groups: int
+    gpt2_rounds: int
     trace_megabytes: int
     reports: int
     censuses: int
@@ -32,18 +33,19 @@ class Effort:
 
 FULL = Effort(
     driver_rounds=5,
-    torch_groups=60,
+    torch_groups=42,
     gpt2_groups=24,
+    gpt2_rounds=28,
     trace_megabytes=1000,
-    reports=3,
+    reports=5,
     censuses=3,
     export_seconds=40,
 )
-# Six samples are the fewest that have a 95% interval.
 QUICK = Effort(
     driver_rounds=3,
     torch_groups=6,
     gpt2_groups=6,
+    gpt2_rounds=5,
     trace_megabytes=200,
     reports=1,
     censuses=1,
@@ -62,7 +64,7 @@ class Row:
     target: float | None = None
     # The ratio's 95% confidence interval, where the noise is as large as the target.
     interval: tuple[float, float] | None = None
-    # There are too few samples to go by their median, so only the whole interval decides.
+    # There are too few samples to go by their mean, so only the whole interval decides.
     rough: bool = False
 
     @property
