@@ -175,7 +175,7 @@ def pytorch(work: Path, effort: Effort) -> Iterator[Row]:
             continue
         varied.append(take_turns(group, "varied", 5))
         group[2].seconds("history")
-        bare, ours, history = take_turns(group, "empty", 1)
+        bare, ours, history = take_turns(group, "empty", 6)
         empties.append((ours - bare, history - bare))
     ours, history = (median(column) * 1e9 for column in zip(*empties, strict=True))
     baseline = "`_record_memory_history`"
