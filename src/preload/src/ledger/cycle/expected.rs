@@ -25,7 +25,8 @@ pub struct Expected {
 fn signature(report: &TensorReport, stack: u32) -> u64 {
     // Each round is one to one, so reports that differ in one field are always told apart.
     let round = |hash: u64, field| hash.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26) ^ field;
-    let source = u64::from(report.tid) << 32 | u64::from(report.gpu ^ stack);
+    // A thread's id has at most 22 bits, and PyTorch's ordinal 7.
+    let source = u64::from(report.tid) << 40 | u64::from(report.gpu) << 32 | u64::from(stack);
     let fields = [
         report.bytes as u64,
         report.allocated,

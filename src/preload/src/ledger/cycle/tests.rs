@@ -217,6 +217,34 @@ fn the_ledger_is_as_if_every_event_had_been_entered() {
 }
 
 #[test]
+fn a_report_passes_once_and_only_if_all_of_it_is_as_expected() {
+    let mut job = Job::default();
+    job.make(INPUT, 512);
+    let (usual, expected) = (job.events[0].report, Box::new(Expected::new()));
+    expected.set([(&usual, 1)].into_iter());
+    assert!(!expected.pass(&usual, 1));
+    expected.open(0);
+
+    let changes: [fn(&mut TensorReport); 6] = [
+        |it| it.address += 512,
+        |it| it.bytes = -it.bytes,
+        |it| it.allocated += 512,
+        |it| it.reserved *= 2,
+        |it| it.gpu += 2,
+        |it| it.tid += 1,
+    ];
+    for change in changes {
+        let mut other = usual;
+        change(&mut other);
+        assert!((0..8).all(|stack| !expected.pass(&other, stack)));
+    }
+    assert_eq!(
+        [0, 1, 1].map(|stack| expected.pass(&usual, stack)),
+        [false, true, false]
+    );
+}
+
+#[test]
 fn steps_that_accumulate_gradients_are_one_lap() {
     for accumulated in [1, 2, 4, 16] {
         let mut job = Job::default();
