@@ -10,6 +10,8 @@ from harness import ROOT, MiB, line_of
 from harness.forked import run_each
 from harness.node import Node
 
+from .support import lines
+
 pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("repeating")]
 
 PROGRAM = ROOT / "tests/programs/repeating.py"
@@ -32,13 +34,13 @@ def books(run):
     return json.loads((run.node.dir / f"{run.name}.json").read_text())
 
 
-def lines(run, kind):
+def trace_of(run):
     [trace] = [it for it in run.node.traces() if run.name in it[0]["env"].values()]
-    return [line for line in trace if line["ev"] == kind]
+    return trace
 
 
 def samples(run):
-    return lines(run, "sample")
+    return lines(trace_of(run), "sample")
 
 
 def tensors_by_site(run):
@@ -80,12 +82,12 @@ def test_a_leak_that_starts_in_the_middle_of_a_pass_has_its_line_and_its_size(ru
 
 
 def test_once_code_was_replaced_at_its_address_no_line_is_inferred_again(runs):
-    run = runs["replaced_code"]
-    files = {frame["id"]: frame.get("file") for frame in lines(run, "frame")}
+    trace, tensors = trace_of(runs["replaced_code"]), tensors_by_site(runs["replaced_code"])
+    files = {frame["id"]: frame.get("file") for frame in lines(trace, "frame")}
     counts = collections.Counter()
-    for site in lines(run, "site"):
+    for site in lines(trace, "site"):
         if site.get("python"):
-            counts[files[site["python"][0]]] += tensors_by_site(run).get(site["id"], 0)
+            counts[files[site["python"][0]]] += tensors.get(site["id"], 0)
 
     assert counts["first.py"] + counts["second.py"] == 600
     assert counts["third.py"] == 300
